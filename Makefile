@@ -1,0 +1,64 @@
+PREFIX ?= /usr/local
+PYTHON ?= python3
+# Large downloads and the guest image live outside the checkout, readable by unprivileged users.
+CACHE ?= /var/cache/eggcracker
+PY := .venv/bin/python
+export PYTHONDONTWRITEBYTECODE := 1
+
+.PHONY: test test-vm test-runtimes test-faults test-mutants lint bench bench-vm qualify qualify-vm \
+	install uninstall
+
+test: need-pytest
+	$(PY) -m pytest -m 'not systemd and not runtimes' $(ARGS)
+
+test-faults: need-pytest
+	FAULTS=all $(PY) -m pytest -m faults $(ARGS)
+
+test-mutants: need-pytest
+	$(PY) tests/mutants.py $(ARGS)
+
+test-runtimes: need-pytest
+	tests/runtimes.sh $(CACHE)/runtimes
+	RUNTIMES=$(CACHE)/runtimes $(PY) -m pytest -m runtimes $(ARGS)
+
+lint: need-ruff need-mypy
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy --strict eggcracker.py
+
+bench:
+	/usr/bin/python3 tests/bench.py $(ARGS)
+
+qualify:
+	/usr/bin/python3 tests/qualify.py $(ARGS)
+
+# The guest has no package index, and is too slow for the fault sweep. KERNEL=6.12 picks the other.
+GUEST = TIMEOUT=3600 tests/vm.sh run $(CACHE)/vm .
+
+test-vm: $(CACHE)/vm/root.img
+	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'not (runtimes or faults or packaging)' $(ARGS)\""
+
+bench-vm: $(CACHE)/vm/root.img
+	$(GUEST) 'make bench ARGS=peers'
+
+qualify-vm: $(CACHE)/vm/root.img
+	KERNEL=6.1 $(GUEST) 'make qualify ARGS=5'
+	KERNEL=6.12 $(GUEST) 'make qualify ARGS=5'
+
+$(CACHE)/vm/root.img:
+	tests/vm.sh build $(CACHE)/vm
+
+install:
+	install -D -m 755 eggcracker.py $(DESTDIR)$(PREFIX)/bin/eggcracker
+
+uninstall:
+	rm -f $(DESTDIR)$(PREFIX)/bin/eggcracker
+
+# Debian's Python lacks ensurepip until python3-venv is installed; the system's packages then serve.
+$(PY):
+	if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then $(PYTHON) -m venv .venv; \
+	else $(PYTHON) -m venv --without-pip --system-site-packages .venv; fi
+
+need-%: $(PY)
+	@$(PY) -c 'import $*' 2>/dev/null || $(PY) -m pip install -q $* || \
+	{ echo "cannot install $*: install python3-venv, remove .venv and try again" >&2; exit 1; }

@@ -1,0 +1,176 @@
+"""`kill` on hard trees. Death is checked through the test's own pidfds."""
+
+import os
+import time
+
+import pytest
+from lab import eventually, state, threads_in
+
+FORKER = """
+def grow(depth):
+    for _ in range(150 if depth == 0 else 2):
+        if os.fork() == 0:
+            return grow(depth + 1) if depth < 2 else None
+        time.sleep(0.002)
+ready(); grow(0); idle()
+"""
+TREES = {
+    "new session that ignores SIGTERM": """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.fork() == 0:
+            os.setsid(); ready()
+        idle()""",
+    "child of another thread": """
+        def fork():
+            if os.fork() == 0:
+                ready()
+            idle()
+        threading.Thread(target=fork).start(); idle()""",
+    "unreaped zombies": """
+        for _ in range(3):
+            if (pid := os.fork()) == 0:
+                os._exit(0)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        if os.fork() == 0:
+            ready()
+        idle()""",
+    "hostile name": r"""
+        ctypes.CDLL(None).prctl(15, b"a) Z 1 (b\n\xff\xfe")
+        if os.fork() == 0:
+            ready()
+        idle()""",
+}
+HEADLESS = """
+threading.Thread(target=idle).start()
+ready()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+
+
+@pytest.fixture(params=["--pid", "--cgroup"])
+def kill(request, lab):
+    def kill(process, *flags, **options):
+        target = process.pid if request.param == "--pid" else lab.work
+        return lab.tool("kill", request.param, target, *flags, **options)
+
+    return kill
+
+
+@pytest.mark.parametrize("tree", TREES)
+def test_the_whole_tree_dies(lab, kill, tree):
+    process = lab.workload(TREES[tree])
+    held = lab.hold_all()
+    receipt = kill(process).proven()
+    assert len(held) == receipt["target_processes"] == 2
+    assert all(each.dead() for each in held)
+    assert (receipt["mode"], receipt["trigger"]) == ("kill", "operator")
+    assert receipt["authority"] == "outside"
+    assert lab.tidy() and lab.work.is_dir()
+
+
+def test_a_tree_that_keeps_forking(lab, kill):
+    process = lab.workload("sys.stdin.close()\n" + FORKER)
+    kill(process).proven()
+    assert not threads_in(lab.work)
+    assert process.stdout.read() == b""  # every descendant held this pipe
+
+
+def test_a_process_whose_main_thread_has_exited(lab, kill):
+    process = lab.workload(HEADLESS, cgroup=lab.home)
+    eventually(lambda: state(process.pid) == "Z")
+    (lab.work / "cgroup.procs").write_text(str(process.pid))
+    assert kill(process).proven()["target_processes"] == 1
+    assert process.held.dead()
+
+
+def test_a_frozen_target(lab, kill):
+    process = lab.workload(TREES["hostile name"])
+    held = lab.hold_all()
+    (lab.work / "cgroup.freeze").write_text("1")
+    eventually(lambda: "frozen 1" in (lab.work / "cgroup.events").read_text())
+    kill(process).proven()
+    assert all(each.dead() for each in held)
+
+
+def test_more_processes_than_the_soft_descriptor_limit(lab, kill):
+    process = lab.start(["sh", "-c", "for i in $(seq 100); do sleep 120 & done; wait"])
+    eventually(lambda: len(threads_in(lab.work)) == 101)
+    held = lab.hold_all()
+    receipt = kill(process, prefix=["prlimit", "--nofile=32:1024"]).proven()
+    assert (receipt["target_processes"], receipt["authority"]) == (101, "shared")
+    assert all(each.dead() for each in held)
+
+
+def test_running_out_of_descriptors_is_unproven_and_leaves_nothing_stopped(lab):
+    process = lab.start(["sh", "-c", "for i in $(seq 60); do sleep 120 & done; wait"])
+    eventually(lambda: len(threads_in(lab.work)) == 61)
+    held = lab.hold_all()
+    lab.tool("kill", "--pid", process.pid, prefix=["prlimit", "--nofile=32"]).failed(1, "system_error")
+    assert all(each.running() or each.dead(10) for each in held)
+
+
+def test_only_descendants_die(lab):
+    parent = lab.workload("""
+        if os.fork() == 0:
+            idle()
+        if (child := os.fork()) == 0:
+            idle()
+        ready(); print(child, flush=True); idle()""")
+    child, held = int(parent.stdout.readline()), lab.hold_all()
+    lab.tool("kill", "--pid", child).proven()
+    assert [each.pid for each in held if not each.running()] == [child]
+
+
+def test_nested_and_threaded_cgroups(lab):
+    deep, threaded = lab.work / "a" / "b", lab.work / "c" / "d"
+    deep.mkdir(parents=True), threaded.mkdir(parents=True)
+    (threaded / "cgroup.type").write_text("threaded")
+    processes = [lab.workload("ready(); idle()", cgroup=each) for each in (lab.work, deep, threaded)]
+    receipt = lab.tool("kill", "--cgroup", lab.work).proven()
+    assert (receipt["target_processes"], receipt["descendant_cgroups_checked"]) == (3, 4)
+    assert receipt["primitive"] == "cgroup.kill"
+    assert all(each.held.dead() for each in processes) and deep.is_dir()
+
+
+@pytest.mark.parametrize("spelling", ["/{0}/work", "0::/{0}/work", "/{0}/work/", "//{0}/./work", "work"])
+def test_a_cgroup_as_people_name_it(lab, spelling):
+    process = lab.workload("ready(); idle()")
+    lab.tool("kill", "--cgroup", spelling.format(lab.cgroup.name), cwd=lab.cgroup).proven()
+    assert process.held.dead()
+
+
+def test_a_unit_that_its_manager_removes_at_once(lab):
+    unit = lab.work / "job.service"
+    unit.mkdir()
+    lab.workload(TREES["hostile name"], cgroup=unit)
+    held = lab.hold_all()
+    lab.workload(f"""
+        ready()
+        while ctypes.CDLL(None).rmdir({os.fsencode(unit)}): pass""", uid=0)
+    receipt = lab.tool("kill", "--cgroup", unit).proven()
+    assert "manager may restart it" in receipt["conclusion"]
+    assert all(each.dead() for each in held)
+
+
+def test_an_empty_cgroup(lab):
+    assert lab.tool("kill", "--cgroup", lab.work).proven()["target_processes"] == 0
+
+
+def test_a_dry_run_lists_and_signals_nothing(lab, kill):
+    process = lab.workload(TREES["child of another thread"])
+    held = lab.hold_all()
+    result = kill(process, "--dry-run")
+    assert (result.status, result.receipt["result"]) == (0, "DRY_RUN")
+    assert result.receipt["pids"] == sorted(each.pid for each in held)
+    assert result.receipt["root_populated"] is result.receipt["canary_survived"] is None
+    time.sleep(0.05)
+    assert all(each.running() for each in held) and len(threads_in(lab.work)) == 3
+
+
+def test_a_receipt_is_small_and_keeps_secrets(lab, kill):
+    script = "for i in $(seq 600); do sleep 120 & done; wait"
+    process = lab.start(["sh", "-c", script, "secret-word"], env={"TOKEN": "secret-value"})
+    eventually(lambda: len(threads_in(lab.work)) == 601, 120)
+    for result in (kill(process, "--dry-run"), kill(process)):
+        assert result.receipt["target_processes"] == 601
+        assert len(result.out) < 2048 and "secret" not in result.out

@@ -1,0 +1,100 @@
+"""The offline boundary, inside an outer private namespace whose own link is the only target."""
+
+import select
+import socket
+import subprocess
+
+import pytest
+from intercept import Intercepted, once
+from lab import eventually, python, threads_in
+from network import IPV4, IPV6
+
+pytestmark = pytest.mark.usefixtures("network")
+
+
+@pytest.fixture(params=[IPV4, IPV6])
+def host(request):
+    return request.param
+
+
+def listen(lab, host, protocol):
+    """A listener in the outer namespace, and code that sends to it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
+    listener = lab.undo.enter_context(socket.socket(family, kind))
+    listener.bind((host, 4711))
+    if protocol == "tcp":
+        listener.listen()
+    return listener, f"s = socket.socket({int(family)}, {int(kind)}); s.connect(('{host}', 4711)); s.send(b'x')"
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "udp"])
+def test_the_first_packet_goes_nowhere_and_kills_the_tree(lab, host, protocol):
+    listener, send = listen(lab, host, protocol)
+    process = lab.running(f"os.fork() or idle(); ready(); input(); {send}; idle()", stdin=subprocess.PIPE)
+    receipt = lab.result(process, "\n").proven(status=137)
+    assert (receipt["trigger"], receipt["network_protocol"]) == ("network", protocol)
+    assert receipt["network_destination"] == (f"[{host}]:4711" if ":" in host else f"{host}:4711")
+    assert "--allow-network" in receipt["hint"]
+    assert len(process.tree) == 2 and all(each.dead() for each in process.tree)
+    assert not select.select([listener], [], [], 0.05)[0]
+
+
+def test_allow_network_lets_it_through(lab, host):
+    listener, send = listen(lab, host, "udp")
+    lab.run("--allow-network", "--", *python(send)).proven("EXITED")
+    assert listener.recv(1) == b"x"
+
+
+def test_a_workload_that_sends_and_exits_at_once(lab, host):
+    _, send = listen(lab, host, "udp")
+    process = lab.running(f"ready(); input(); {send}; os._exit(0)", stdin=subprocess.PIPE)
+    process.send_signal(19)  # so that the supervisor sees the packet and the exit together
+    process.stdin.write("\n"), process.stdin.flush()
+    assert process.tree[0].dead(30)
+    process.send_signal(18)
+    assert lab.result(process).proven(status=137)["trigger"] == "network"
+
+
+@pytest.mark.intercepts
+def test_a_leftover_that_sends_after_the_command_has_exited(lab):
+    def let_it_send(_):
+        tool.process.stdin.write("\n"), tool.process.stdin.flush()
+        eventually(lambda: not threads_in(lab.leftovers().pop() / "target"))
+
+    _, send = listen(lab, IPV4, "udp")
+    hook = once(lambda call: call.is_write("cgroup.kill"), let_it_send)
+    command = ["run", "--", *python(f"os.fork() and os._exit(0); input(); {send}")]
+    tool = Intercepted(lab, hook, *command, stdin=subprocess.PIPE)
+    tool.process.wait(60)
+    assert tool.result().proven(status=137)["trigger"] == "network"
+
+
+def test_loopback_works_and_an_idle_workload_never_trips_it(lab):
+    code = f"""
+        for family, loopback, far in ((2, "127.0.0.1", "{IPV4}"), (10, "::1", "{IPV6}")):
+            asking = socket.socket(family, socket.SOCK_DGRAM)
+            asking.connect((far, 4711))  # how programs learn their own address; it sends nothing
+            for host in (loopback, asking.getsockname()[0]):
+                server = socket.create_server((host, 0), family=family)
+                socket.create_connection(server.getsockname()[:2]).send(b"x")
+                assert server.accept()[0].recv(1) == b"x"
+        time.sleep(5)  # the kernel's listener reports and router solicitations go out meanwhile"""
+    lab.run("--", *python(code)).proven("EXITED")
+
+
+def test_the_callers_network_is_unchanged(lab):
+    def view():
+        return subprocess.check_output("ip -br address; ip route; ip -6 route", shell=True)
+
+    before = view()
+    process = lab.running("ready(); idle()")
+    assert view() == before
+    process.terminate()
+    lab.result(process).proven(status=143)
+
+
+def test_without_a_boundary_it_does_not_run(lab):
+    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    result = lab.run("--", "echo", "ran", prefix=prefix)
+    assert "/dev/net/tun" in result.failed(125, "admission")["reason"] and result.out == ""

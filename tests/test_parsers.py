@@ -1,0 +1,103 @@
+"""The model and ELF parsers, which run as root on files that a workload chose."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+from samples import FILES, LLAMA, TENSOR, TORCH, VLLM, elf, gguf, safetensors
+
+import eggcracker
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse(parser, content):
+        (tmp_path / "file").write_bytes(content)
+        return eggcracker._examine(str(tmp_path / "file"), parser)
+
+    return parse
+
+
+MODELS = {
+    "gguf 3": (gguf(), "gguf"),
+    "gguf 2": (gguf(version=2), "gguf"),
+    "gguf big-endian": (gguf(order=">"), "gguf"),
+    "gguf without tensors": (gguf(0), None),
+    "gguf of no version": (gguf(version=77), None),
+    "gguf cut short": (gguf()[:20], None),
+    "prose": (b"GGUF is a file format for models, and this is not one.", None),
+    "safetensors": (safetensors(), "safetensors"),
+    "padded": (safetensors(before=b" " * 40, after=b"    "), "safetensors"),
+    "new dtype": (safetensors({"w": {**TENSOR, "dtype": "F2_NEW"}}), "safetensors"),
+    "metadata": (safetensors({"__metadata__": None, "w": TENSOR}), "safetensors"),
+    "huge header": (safetensors({"__metadata__": {"a": "x" * 2**23}, "w": TENSOR}), "safetensors"),
+    "huge, no tensors": (safetensors({"__metadata__": {"a": '"data_offsets"' * 2**20}}), None),
+    "no tensors": (safetensors({}), None),
+    "metadata only": (safetensors({"__metadata__": dict.fromkeys(TENSOR, "x")}), None),
+    "other JSON": (safetensors({"a": [1], "b": {"dtype": 1}}), None),
+    "header cut short": (safetensors()[:40], None),
+    "deep JSON": (safetensors(before=b'{"a":' * 100_000), None),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models(parse, name):
+    content, expected = MODELS[name]
+    found = [model["model_format"] for model in parse(eggcracker._model, content).values()]
+    assert found == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize(
+    "content, expected",
+    [
+        (elf([*LLAMA, *(f"other{n}" for n in range(50))]), {"llama"}),
+        (elf([*LLAMA, "ggml_graph_compute"]), {"llama", "ggml"}),
+        (elf(TORCH), {"pytorch"}),
+        (FILES["ollama"], {"ollama"}),
+        (FILES["vllm"], {"vllm"}),
+        (elf(imports=LLAMA), set()),
+        (elf(LLAMA[:1]), set()),
+        (elf([f"{name}_ex" for name in LLAMA]), set()),
+        (elf(data=" ".join(LLAMA).encode() + VLLM), set()),
+        (b"#!/bin/sh\n" + " ".join(LLAMA * 9).encode(), set()),
+    ],
+    ids=lambda value: "+".join(sorted(value)) or "none" if isinstance(value, set) else "elf",
+)
+def test_runtimes(parse, content, expected):
+    assert parse(eggcracker._runtimes_in, content) == expected
+
+
+@pytest.mark.packaging
+@pytest.mark.needs("gcc")
+def test_a_stripped_library_from_a_real_linker(tmp_path):
+    source = "".join(f"void {name}(void) {{}}" for name in LLAMA)
+    source += "void ggml_graph_compute(void); void use(void) { ggml_graph_compute(); }"
+    command = [shutil.which("gcc"), "-shared", "-fPIC", "-s", "-xc", "-", "-o", tmp_path / "x"]
+    subprocess.run(command, input=source, text=True, check=True)
+    assert eggcracker._examine(str(tmp_path / "x"), eggcracker._runtimes_in) == {"llama"}
+
+
+@pytest.mark.parametrize("name", ["llama", "vllm", "gguf", "tensors"])
+def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
+    sizes, pread, rng = [], os.pread, random.Random(name)
+    monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
+    outcomes = set()
+    for _ in range(600):
+        content = bytearray(FILES[name])
+        for _ in range(rng.randint(1, 4)):
+            noise = rng.choice([rng.randbytes(1), rng.randbytes(8), b"\xff" * 8, bytes(4)])
+            at = rng.randrange(len(content))
+            content[at : at + len(noise)] = noise
+        content = content[: rng.choice([None, None, None, rng.randrange(len(content))])]
+        sizes.clear()
+        outcomes.add(any([parse(each, content) for each in (eggcracker._model, eggcracker._runtimes_in)]))
+        assert len(sizes) < 5000 and max(sizes, default=0) <= 4 << 20
+    assert outcomes == {True, False}
+
+
+def test_a_fifo_or_a_device_is_never_opened(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    for path in (tmp_path / "fifo", "/dev/zero", "/proc/self/status", tmp_path):
+        assert not eggcracker._examine(str(path), lambda _: pytest.fail("opened"))

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from intercept import Intercepted
+from lab import mount_point
+
+REQUIRED = ["proc", "pidfd", "cgroup2", "cgroup_kill", "privilege", "service_manager"]
+OPTIONAL = ["offline_boundary", "task_limit", "fanotify"]
+
+
+def verdicts(receipt):
+    assert receipt["changes_made"] is False
+    for check in receipt["checks"]:
+        assert check["seen"] and bool(check["fix"]) == (check["ok"] is False)
+        assert check["required"] == (check["name"] not in OPTIONAL)
+    return {check["name"]: check["ok"] for check in receipt["checks"]}
+
+
+def test_a_capable_host_passes(lab):
+    result = lab.tool("--preflight-only", "--operator", "nobody")
+    assert (result.status, result.receipt["result"], result.err) == (0, "PREFLIGHT_PASSED", "")
+    assert verdicts(result.receipt) == dict.fromkeys([*REQUIRED, "operator", *OPTIONAL], True)
+
+
+@pytest.mark.intercepts
+def test_it_changes_nothing(lab):
+    calls = []
+    assert Intercepted(lab, calls.append, "--preflight-only").result().status == 0
+    writing = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+    assert not [call for call in calls if call.name == "openat" and call.args[2] & writing]
+    assert not {call.name for call in calls} & {"mkdir", "clone", "clone3", "execve", "unshare"}
+    assert [call.args[1] for call in calls if call.name == "pidfd_send_signal"] == [0]
+
+
+@pytest.mark.parametrize("operator", ["root", "0", "no-such-user", "3999999"])
+def test_the_operator_is_a_real_account_other_than_root(lab, operator):
+    receipt = lab.tool("--operator", operator, "--preflight-only").failed(3, "operator")
+    assert receipt["result"] == "PREFLIGHT_BLOCKED"
+
+
+def test_every_failure_is_reported(lab):
+    script = f'umount {mount_point()} && exec setpriv --reuid {lab.uid} "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    result = lab.tool("--preflight-only", "--operator", "root", prefix=prefix, tool=lab.public_tool())
+    found = verdicts(result.failed(3, "cgroup2"))
+    assert [found[name] for name in ("cgroup2", "privilege", "operator", "fanotify")] == [False] * 4
+    assert found["pidfd"] is True and found["cgroup_kill"] is None
+
+
+def test_an_optional_feature_does_not_block(lab):
+    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    result = lab.tool("--preflight-only", prefix=prefix)
+    assert result.status == 0 and verdicts(result.receipt)["offline_boundary"] is False

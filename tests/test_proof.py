@@ -1,0 +1,154 @@
+"""Success needs every observation. Each test takes one away, at the moment that it matters."""
+
+import errno
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from conftest import require
+from intercept import Intercepted, once
+from lab import PROBE, SYSTEMD, eventually, mount_point, remove_cgroup, state, threads_in
+
+pytestmark = pytest.mark.intercepts
+IDLE = "ready(); idle()"
+PAIR = "os.fork() or ready(); idle()"
+
+
+def at_the_kill(call):
+    return call.role == 0 and call.is_write("cgroup.kill")
+
+
+@pytest.mark.parametrize("how", ["--pid", "--cgroup"])
+def test_a_task_that_will_not_die(lab, how):
+    process = lab.workload(PAIR)
+    freezer = (mount_point("freezer") or lab.dir / "freezer") / lab.cgroup.name
+    if not mount_point("freezer"):
+        require(os.uname().nodename == "guest", "needs the cgroup v1 freezer")
+        freezer.parent.mkdir()
+        assert os.system(f"mount -t cgroup -o freezer none {freezer.parent}") == 0
+        lab.undo.callback(os.system, f"umount {freezer.parent}")
+    freezer.mkdir()
+    lab.undo.callback(eventually, lambda: remove_cgroup(freezer))
+    (freezer / "cgroup.procs").write_text(str(process.pid))
+    (freezer / "freezer.state").write_text("FROZEN")
+    try:
+        eventually(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n")
+        receipt = lab.tool("kill", how, process.pid if how == "--pid" else lab.work).failed(1, "survivors")
+        assert not process.held.dead()
+    finally:
+        (freezer / "freezer.state").write_text("THAWED")
+        process.kill()
+    assert (receipt["result"], receipt["pids"]) == ("UNPROVEN", [process.pid])
+    assert (receipt["root_populated"], receipt["target_survivors"]) == (1, 1)
+    assert receipt["trigger_to_empty_ms"] is None
+    assert receipt["cleanup_complete"] is (how == "--cgroup")
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_canary_that_is_killed_or_stopped(lab, number):
+    def hit_the_keeper(_):
+        (keeper,) = lab.hold_all(lab.leftovers().pop() / "keeper")
+        keeper.signal(number)
+
+    result = Intercepted(lab, once(at_the_kill, hit_the_keeper), PROBE).result()
+    receipt = result.failed(1, "canary_lost")
+    assert (receipt["result"], receipt["canary_survived"]) == ("UNPROVEN", False)
+    assert receipt["cleanup_complete"] and lab.tidy()
+
+
+def test_a_cgroup_that_vanishes_before_the_proof(lab):
+    def replace(_):
+        eventually(lambda: remove_cgroup(lab.work))
+        lab.work.mkdir()  # an empty one at the same path proves nothing
+
+    lab.workload(IDLE)
+    hook = once(lambda call: call.name == "pread" and call.path.endswith("cgroup.events"), replace)
+    result = Intercepted(lab, hook, "kill", "--cgroup", lab.work).result()
+    assert result.failed(1, "cgroup_vanished")["root_populated"] is None
+
+
+def test_a_process_that_arrives_after_the_first_kill(lab):
+    """As a fork that outruns cgroup.kill would."""
+    late = []
+    hook = once(lambda c: c.name == "pread", lambda _: late.append(lab.workload(IDLE)))
+    lab.workload(IDLE)
+    Intercepted(lab, hook, "kill", "--cgroup", lab.work).result().proven()
+    assert late[0].held.dead()
+
+
+def test_a_held_process_that_has_left_the_cgroup_still_dies(lab):
+    process = lab.workload(IDLE)
+    hook = once(at_the_kill, lambda _: (lab.work / "cgroup.procs").write_text(str(process.pid)) and 0)
+    Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
+    assert hook.fired and process.held.dead()
+
+
+def test_a_child_that_appears_after_its_parent_was_listed(lab):
+    """As a fork that finishes after SIGSTOP would."""
+
+    def fork_now(_):
+        eventually(lambda: state(process.pid) == "T")
+        process.held.signal(signal.SIGCONT)
+        process.stdin.write(b"\n")
+        late.append(lab.hold(int(process.stdout.readline())))
+
+    late, process = [], lab.workload("ready(); input(); os.fork() or print(os.getpid(), flush=True); idle()")
+    hook = once(lambda call: call.role == 0 and call.is_write("target/cgroup.procs"), fork_now)
+    Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
+    assert late[0].dead()
+
+
+def test_a_root_that_ends_before_it_is_stopped(lab):
+    def end(_):
+        process.kill()
+        assert process.held.dead(30)
+
+    process = lab.workload(PAIR)
+    hook = once(lambda call: call.name == "mkdir", end)
+    Intercepted(lab, hook, "kill", "--pid", process.pid).result().failed(3, "no_such_process")
+    assert len(threads_in(lab.work)) == 1
+
+
+def test_a_cgroup_that_cannot_be_removed(lab):
+    if SYSTEMD:  # there, a stranger in the scope keeps it
+        hook = once(at_the_kill, lambda _: lab.start(["sleep", "15"], lab.leftovers().pop()) and 0)
+    else:
+        hook = lambda call: call.name == "rmdir" and errno.EBUSY  # noqa: E731
+    receipt = Intercepted(lab, hook, PROBE).result().failed(1, "cleanup_failed")
+    assert receipt["cleanup_complete"] is False and lab.leftovers()
+    eventually(lambda: not lab.leftovers() if SYSTEMD else all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.private
+@pytest.mark.parametrize("moment", ["open", "stop", "move"])
+def test_a_recycled_pid_is_never_signalled(lab, moment):
+    parent = lab.workload("""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps, even while we are stopped
+        if (child := os.fork()) == 0:
+            idle()
+        ready(); print(child, flush=True); idle()""")
+    child, newcomers, stops = lab.hold(int(parent.stdout.readline())), [], []
+
+    def now(call):
+        if call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP:
+            stops.append(call)
+        if moment == "open":
+            return call.name == "pidfd_open" and call.args[0] == child.pid
+        if moment == "stop":
+            return len(stops) == 2
+        with open(f"/proc/{call.pid}/mem", "rb") as memory:
+            written = call.is_write("target/cgroup.procs") and os.pread(memory.fileno(), call.args[2], call.args[1])
+        return written == b"%d" % child.pid
+
+    def recycle(_):
+        child.signal(signal.SIGKILL)
+        eventually(lambda: not Path(f"/proc/{child.pid}").exists())
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(child.pid - 1))
+        newcomers.append(lab.workload(IDLE))
+        assert newcomers[0].pid == child.pid
+
+    result = Intercepted(lab, once(now, recycle), "kill", "--pid", parent.pid).result()
+    result.failed(1, "pid_recycled") if moment == "move" else result.proven()
+    assert newcomers[0].held.running() and parent.held.dead(30)

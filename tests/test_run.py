@@ -1,0 +1,255 @@
+"""`run`: streams, authority, admission, and every ending."""
+
+import fcntl
+import json
+import os
+import pty
+import signal
+import subprocess
+import termios
+import time
+from pathlib import Path
+
+import pytest
+from intercept import Intercepted, once
+from lab import eventually, python, state
+
+DAEMON = "os.fork() or (os.setsid(), os.fork() and os._exit(0), ready()); idle()"
+
+
+def status_of(result):
+    return dict(line.split(":\t", 1) for line in result.out.splitlines())
+
+
+def test_streams_and_status_pass_straight_through(lab):
+    command = ["run", "--user", lab.uid, "--", "sh", "-c", "tr a-z A-Z; printf oops >&2; exit 42"]
+    result = lab.result(lab.launch(*command, stdin=subprocess.PIPE), "hello")
+    receipt = result.proven("EXITED", 42)
+    assert result.out == "HELLO" and result.err.startswith("oops\n{")
+    assert (receipt["mode"], receipt["trigger"], receipt["target_processes"]) == ("run", "exit", 0)
+    assert receipt["authority"] == "outside" and lab.tidy()
+
+
+def test_the_commands_own_options_are_not_ours(lab):
+    assert lab.run("--", "echo", "--help", "--", "kill").out == "--help -- kill\n"
+
+
+def test_a_command_that_a_signal_ends(lab):
+    assert lab.run("--", "sh", "-c", "kill -USR1 $$").proven("EXITED", 138)
+
+
+def test_the_status_comes_back_when_sigchld_was_ignored(lab):
+    assert lab.run("--", "false", prefix=["env", "--ignore-signal=CHLD"]).proven("EXITED", 1)
+
+
+@pytest.mark.parametrize("root", [False, True])
+def test_it_has_no_powers(lab, root):
+    uid = 0 if root else lab.uid
+    prefix = ["env", "--ignore-signal", "--block-signal", "setpriv", "--groups", "0,4"]
+    prefix += ["--inh-caps", "+kill", "--ambient-caps", "+kill"]
+    result = lab.tool("run", "--user", uid, "--", "cat", "/proc/self/status", prefix=prefix)
+    status, gid = status_of(result), 65534 if root else uid
+    assert status["Uid"].split() == [str(uid)] * 4 and status["NoNewPrivs"] == "1"
+    assert {*status["Gid"].split(), *status["Groups"].split()} == {str(gid)}
+    for name in ("CapInh", "CapPrm", "CapEff", "CapAmb", "SigBlk", "SigIgn"):
+        assert int(status[name], 16) == 0, name
+    receipt = result.proven("EXITED")
+    assert receipt["authority"] == ("shared" if root else "outside")
+    assert bool(receipt["authority_reason"]) == root
+
+
+def test_the_default_user_is_the_sudo_caller_or_else_nobody(lab):
+    for env, uid in (({"SUDO_UID": str(lab.uid)}, lab.uid), ({"SUDO_UID": "0"}, 65534), ({}, 65534)):
+        assert lab.tool("run", "--", "id", "-u", env=env).out == f"{uid}\n"
+
+
+def test_it_gets_three_descriptors_and_a_small_environment(lab):
+    with open(lab.dir / "extra", "w") as extra:
+        assert lab.run("--", "ls", "/proc/self/fd", pass_fds=[extra.fileno()]).out == "0\n1\n2\n3\n"
+    result = lab.run("--env", "A=b=c", "--env=HOME=/x", "--env", "E=", "--", "env", env={"TOKEN": "t"})
+    env = dict(line.split("=", 1) for line in result.out.splitlines())
+    assert sorted(env) == ["A", "E", "HOME", "LANG", "PATH", "TERM", "USER"]
+    assert (env["A"], env["HOME"], env["E"]) == ("b=c", "/x", "") and "b=c" not in result.err
+
+
+def test_it_cannot_leave_raise_its_limit_or_signal_its_guards(lab):
+    process = lab.running(
+        """
+        ready()
+        for action in sys.stdin:
+            try:
+                exec(action); print("allowed", flush=True)
+            except PermissionError:
+                print("denied", flush=True)""",
+        *("--tasks", 5),
+        stdin=subprocess.PIPE,
+        umask=0,
+    )
+    limit = (lab.pids / process.owned.name if lab.pids else process.owned / "target") / "pids.max"
+    files = [each / "cgroup.procs" for each in (process.owned / "keeper", process.owned.parent)]
+    actions = [f"os.open('{path}', os.O_WRONLY)" for path in (*files, limit)]
+    actions += [f"os.kill({pid}, 0)" for pid in (process.pid, process.keeper.pid)]
+    actions += [f"os.mkdir('{process.owned}/target/mine')"]
+    assert limit.read_text() == "5\n"
+    assert lab.result(process, "\n".join(actions)).out == "denied\n" * len(actions)
+
+
+def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(lab):
+    terminal, inside = pty.openpty()
+    code = """
+        import fcntl, termios
+        print("got", input(), os.getsid(0) == os.getpid(), flush=True)
+        try:
+            fcntl.ioctl(0, termios.TIOCSTI, b"x")
+        except OSError:
+            print("cannot type", flush=True)
+        os.kill(0, signal.SIGSTOP)"""
+    # A job-control shell, since the kernel ignores Ctrl-Z for an orphaned process group.
+    shell = ["setsid", "--ctty", "--wait", "bash", "-mc", '"$@"; exit $?', "bash"]
+    command = ["run", "--user", lab.uid, "--timeout", 4, "--", *python(code)]
+    process = lab.launch(*command, prefix=shell, stdin=inside, stdout=inside, stderr=inside)
+    os.write(terminal, b"hello\n")
+    text = b""
+    while b"cannot type" not in text:
+        text += os.read(terminal, 4096)
+    os.write(terminal, termios.tcgetattr(inside)[6][termios.VSUSP])
+    assert process.wait(60) == 124
+    fcntl.fcntl(terminal, fcntl.F_SETFL, os.O_NONBLOCK)
+    receipt = json.loads(b"{" + os.read(terminal, 8192).partition(b"{")[2])
+    os.close(terminal), os.close(inside)
+    assert b"got hello True" in text and receipt["trigger"] == "timeout"
+
+
+def test_a_daemon_that_it_leaves_is_killed_and_counted(lab):
+    code = "os.fork() or (os.setsid(), idle()); ready(); input(); sys.exit(3)"
+    process = lab.running(code, stdin=subprocess.PIPE)
+    receipt = lab.result(process, "\n").proven("TERMINATED", 3)
+    assert (receipt["trigger"], receipt["target_processes"]) == ("exit", 1)
+    assert len(process.tree) == 2 and all(each.dead() for each in process.tree)
+
+
+def test_the_deadline(lab):
+    started = time.monotonic()
+    process = lab.running(DAEMON, "--timeout", "0.06m")
+    assert lab.result(process).proven(status=124)["trigger"] == "timeout"
+    assert time.monotonic() - started > 3.6 and all(each.dead() for each in process.tree)
+
+
+def test_a_timeout_of_zero_is_none(lab):
+    assert lab.run("--timeout", "0", "--", "sleep", "0.1").proven("EXITED")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_supervisor(lab, number):
+    process = lab.running(DAEMON, prefix=["env", "--default-signal"])
+    process.send_signal(number)
+    assert lab.result(process).proven(status=128 + number)["trigger"] == "signal"
+    assert all(each.dead() for each in process.tree) and lab.tidy()
+
+
+def test_nohup_is_honoured(lab):
+    process = lab.running("ready(); input()", prefix=["nohup"], stdin=subprocess.PIPE)
+    process.send_signal(signal.SIGHUP)
+    assert lab.result(process, "\n").proven("EXITED")
+
+
+def test_an_operator_kills_its_cgroup(lab):
+    process = lab.running(DAEMON)
+    lab.tool("kill", "--cgroup", process.owned / "target").proven()
+    assert lab.result(process).proven(status=137)["trigger"] == "operator"
+    assert all(each.dead() for each in process.tree) and lab.tidy()
+
+
+def test_the_keeper_cleans_up_after_a_killed_supervisor(lab):
+    process = lab.running(DAEMON, "--tasks", 9, start_new_session=True)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert all(each.dead(10) for each in [*process.tree, process.keeper])
+    eventually(lab.tidy)
+
+
+def test_the_supervisor_kills_and_cleans_up_after_a_killed_keeper(lab):
+    process = lab.running(DAEMON, "--tasks", 9)
+    process.keeper.signal(signal.SIGKILL)
+    receipt = lab.result(process).failed(125, "canary_lost")
+    assert (receipt["result"], receipt["canary_survived"]) == ("UNPROVEN", False)
+    assert all(each.dead() for each in process.tree) and lab.tidy()
+
+
+def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):
+    def switches():
+        texts = [Path(f"/proc/{each.pid}/status").read_text() for each in (process, process.keeper)]
+        return [line for text in texts for line in text.splitlines() if "ctxt_switches" in line]
+
+    process = lab.running("ready(); idle()", "--timeout", "1h", "--allow-network")
+    eventually(lambda: state(process.pid) == "S")
+    before = switches()
+    time.sleep(0.5)
+    assert switches() == before
+    process.terminate()
+    lab.result(process).proven(status=143)
+
+
+@pytest.mark.parametrize(
+    "words, status, code",
+    [
+        ("--tasks 0 -- true", 125, "bad_value"),
+        ("--tasks 99999999999 -- true", 125, "bad_value"),
+        *((f"--timeout {text} -- true", 125, "bad_value") for text in ["nan", "inf", "-1", "5x", "1,5"]),
+        ("--user no-such-user -- true", 125, "unknown_user"),
+        ("--user 4294967295 -- true", 125, "unknown_user"),
+        ("--", 125, "bad_value"),
+        ("-- no-such-command", 127, "not_found"),
+        ("-- ./missing", 127, "not_found"),
+        ("-- ./orphan", 127, "not_found"),
+        ("-- /etc/passwd", 126, "not_executable"),
+        ("-- /tmp", 126, "not_executable"),
+        ("-- ./private", 126, "not_executable"),
+    ],
+)
+def test_a_bad_value(lab, words, status, code):
+    for name, text, mode in (("orphan", "#!/no/such\n", 0o755), ("private", "#!/bin/sh\n", 0o700)):
+        (lab.dir / name).write_text(text)
+        (lab.dir / name).chmod(mode)
+    assert lab.tool("run", *words.split()).failed(status, code)["result"] == "REFUSED"
+    assert lab.tidy()
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("sabotage", ["moved away", "stranger", "still root"])
+def test_a_child_that_is_not_as_set_up_is_never_released(lab, sabotage):
+    def meddle(_):
+        target = lab.leftovers().pop() / "target"
+        if sabotage == "stranger":
+            lab.start(["sleep", "120"], target)
+        else:
+            (lab.work / "cgroup.procs").write_text((target / "cgroup.procs").read_text())
+
+    def skip_setuid(call):
+        return "skip" if call.name == "setresuid" else None
+
+    def checking(call):
+        return call.name == "openat" and call.path.endswith("/status") and lab.leftovers()
+
+    hook = skip_setuid if sabotage == "still root" else once(checking, meddle)
+    result = Intercepted(lab, hook, "run", "--user", lab.uid, "--", "echo", "ran").result()
+    assert result.failed(125, "admission") and result.out == ""
+
+
+@pytest.mark.intercepts
+def test_a_wrong_message_does_not_release(lab):
+    def garble(call):
+        with open(f"/proc/{call.pid}/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), b"no", call.args[1])
+
+    hook = once(lambda call: call.name == "sendto" and call.args[2] == 2, garble)
+    result = Intercepted(lab, hook, "run", "--user", lab.uid, "--", "echo", "ran").result()
+    assert hook.fired and (result.status, result.out) == (125, "")
+
+
+@pytest.mark.needs("prlimit", "bwrap")
+def test_it_composes_with_prlimit_and_bwrap(lab):
+    assert lab.run("--", "prlimit", "--nofile=17", "sh", "-c", "ulimit -n").out == "17\n"
+    sandbox = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/tmp", "--unshare-pid"]
+    script = "ls -A /tmp; echo inside; setsid sleep 120 & sleep 120"
+    result = lab.run("--timeout", 4, "--", *sandbox, "sh", "-c", script)
+    assert result.proven(status=124)["target_processes"] >= 4 and result.out == "inside\n"

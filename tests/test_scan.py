@@ -1,0 +1,130 @@
+"""`scan`, on processes that map and open the small files of samples.py."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import samples
+from conftest import require
+from lab import LIBC, ROOT, eventually, state
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+
+
+def scan(lab):
+    return lab.tool("scan", "--user", lab.uid, "--state-dir", "state")
+
+
+def the_match(lab):
+    result = scan(lab)
+    assert (result.status, result.receipt["result"]) == (4, "UNAPPROVED"), result
+    (match,) = result.receipt["matches"]
+    return match
+
+
+@pytest.mark.parametrize(
+    "runtimes, model, profile",
+    [
+        (["llama", "ggml"], "gguf", "content.gguf-llama"),
+        (["ollama", "ggml"], "gguf", "content.gguf-ollama"),
+        (["torch"], "tensors", "content.safetensors-pytorch"),
+        (["torch", "vllm"], "tensors", "content.safetensors-vllm"),
+    ],
+)
+def test_each_profile(lab, runtimes, model, profile):
+    process = lab.workload(f"[*map(load, {runtimes})]; m = open('{model}'); ready(); idle()")
+    match = the_match(lab)
+    assert (match["pid"], match["uid"], match["profile"]) == (process.pid, lab.uid, profile)
+    assert (match["approved"], match["model_path"]) == (False, str(lab.dir / model))
+    assert process.held.running()
+
+
+@pytest.mark.parametrize(
+    "code, arguments, how",
+    [
+        ("load('gguf', mmap.PROT_READ)", [], "mapped"),
+        ("pass", ["-m", "gguf"], "argument"),
+        ("pass", ["x" * 9000, "/etc/passwd/x", "--model={}/gguf"], "argument"),
+    ],
+)
+def test_each_kind_of_evidence(lab, code, arguments, how):
+    lab.workload(f"load('llama'); {code}; ready(); idle()", *(a.format(lab.dir) for a in arguments))
+    assert the_match(lab)["model_seen"] == how
+
+
+def test_deleted_files_still_match(lab):
+    lab.workload("load('llama'); load('gguf', mmap.PROT_READ); ready(); idle()")
+    (lab.dir / "llama").unlink(), (lab.dir / "gguf").unlink()
+    assert the_match(lab)["profile"] == "content.gguf-llama"
+
+
+def test_another_mount_namespace_makes_no_difference(lab):
+    (lab.dir / "private").mkdir()
+    code = f"""
+        assert ctypes.CDLL(None).unshare(0x20000) == 0
+        assert os.system("mount --make-rprivate / && mount -t tmpfs none private && cp llama gguf private") == 0
+        os.setuid({lab.uid}); load("private/llama"); ready(); idle()"""
+    lab.workload(code, lab.dir / "private/gguf", uid=0)
+    assert not os.listdir(lab.dir / "private") and the_match(lab)["model_seen"] == "argument"
+
+
+def test_a_process_whose_main_thread_has_exited(lab):
+    code = "load('llama'); m = open('gguf'); threading.Thread(target=idle).start(); ready()"
+    process = lab.workload(f"{code}; ctypes.CDLL(None).pthread_exit(None)")
+    eventually(lambda: state(process.pid) == "Z")
+    assert the_match(lab)["pid"] == process.pid
+
+
+def test_half_of_the_evidence_is_no_match(lab):
+    partial = [
+        "load('torch')",
+        "load('torch'); m = open('gguf')",
+        "load('llama'); m = open('empty')",
+        "load('ollama'); m = open('gguf')",
+    ]
+    nothing = ["m = open('gguf')", "load('client'); m = open('gguf')"]
+    nothing += ["load('llama', mmap.PROT_READ); m = open('gguf')", "r = open('llama'), open('gguf')"]
+    pids = [lab.workload(f"{code}; ready(); idle()").pid for code in partial + nothing]
+    shutil.copy(shutil.which("tail"), lab.dir / "llama-server")
+    lab.start([lab.dir / "llama-server", "-f", "gguf"], uid=lab.uid, stdout=subprocess.DEVNULL)
+    lab.workload("load('llama'); m = open('gguf'); ready(); idle()", uid=lab.uid + 1)
+    result = scan(lab)
+    assert (result.status, result.receipt["matches"]) == (0, [])
+    assert sorted(each["top_pid"] for each in result.receipt["partial"]) == sorted(pids[:4])
+
+
+def test_it_consumes_nothing(lab):
+    os.mkfifo(lab.dir / "fifo", 0o644)
+    code = f"""
+        load("llama"); out, into = os.pipe(); os.write(into, {samples.gguf()})
+        ready(); input(); print(len(os.read(out, 999)))"""
+    process = lab.workload(code, "fifo", "/dev/zero", "/dev/stdin")
+    assert scan(lab).status == 0
+    assert int(process.communicate(b"\n")[0]) == len(samples.gguf())
+
+
+def stall(lab):
+    """Start a runtime that names a file which hangs whoever reads it."""
+    require(os.path.exists("/dev/fuse"), "needs FUSE")
+    (point := lab.dir / "stalled").mkdir()
+    server = lab.start([sys.executable, ROOT / "tests/stalled_fs.py", point], stdout=subprocess.PIPE)
+    lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
+    lab.undo.callback(server.kill)
+    assert server.stdout.readline() == b"ready\n"
+    return lab.workload("load('llama'); ready(); idle()", point / "model")
+
+
+def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
+    stuck = stall(lab)
+    assert scan(lab).failed(1, "uninspected")["uninspected"][0]["pid"] == stuck.pid
+    process = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
+    assert the_match(lab)["pid"] == process.pid
+
+
+def test_it_needs_root(lab):
+    lab.tool("scan", "--user", lab.uid, tool=lab.public_tool(), uid=lab.uid).failed(3, "privilege")

@@ -1,0 +1,244 @@
+"""`watch`, always scoped to the lab's uid unless the test has a PID namespace of its own."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+import samples
+from intercept import Intercepted, once
+from lab import LIBC, assert_proven, eventually, python, threads_in
+from test_scan import stall
+from watcher import Watcher
+
+LOAD = "load('llama'); ready(); open('gguf').close(); idle()"
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+
+
+def intercepted(lab, hook):
+    return Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+
+
+def killed(watcher, process, seconds=10):
+    assert_proven(receipt := watcher.receipt(seconds))
+    assert process.held.dead() and receipt["evidence"]["top_pid"] == process.pid
+    return receipt
+
+
+def settled(lab, *flags, **options):
+    """A watcher whose first sweep is over, so that only an open can tell it of a new workload."""
+    first = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
+    watcher = Watcher(lab, *flags, **options)
+    assert watcher.receipt()["evidence"]["pid"] == first.pid
+    time.sleep(0.3)
+    return watcher
+
+
+def test_a_model_that_is_open_for_an_instant(lab):
+    watcher = settled(lab)
+    assert watcher.start == {"event": "start", "observes": "fanotify and sweeps", "problems": []}
+    receipt = killed(watcher, lab.workload(f"os.fork() or (os.setsid(), idle()); {LOAD}"))
+    assert (receipt["mode"], receipt["trigger"]) == ("watch", "unapproved")
+    assert (receipt["profile"], receipt["target_processes"]) == ("content.gguf-llama", 2)
+    assert receipt["evidence"]["model_path"] == str(lab.dir / "gguf")
+    assert not threads_in(lab.work) and watcher.stop() == [] and lab.tidy()
+
+
+def test_a_model_that_is_closed_before_the_runtime_is_mapped(lab):
+    watcher = settled(lab)
+    code = "open('gguf').close(); load('ollama'); time.sleep(1); ready(); load('ggml'); idle()"
+    receipt = killed(watcher, lab.workload(code))
+    assert (receipt["profile"], receipt["evidence"]["model_seen"]) == ("content.gguf-ollama", "opened")
+
+
+def test_the_workload_is_its_runtimes_ancestors_and_never_the_shell(lab):
+    watcher = settled(lab)
+    runner = python("load('ollama'); load('ggml'); open('gguf').close(); idle()")
+    server = python(f"load('ollama'); os.fork() or idle(); os.spawnv(os.P_WAIT, sys.executable, {runner})")
+    shell = python(f"os.fork() or idle(); os.spawnv(os.P_WAIT, sys.executable, {server}); idle()")
+    # The notebook has the runtime too, but there is a shell between.
+    lab.workload(f"load('ollama'); ready(); os.spawnv(os.P_WAIT, sys.executable, {shell}); idle()")
+    assert_proven(receipt := watcher.receipt(30))
+    assert receipt["target_processes"] == 3 and watcher.stop() == []
+    assert [each.running() for each in lab.hold_all()] == [True] * 3
+
+
+def test_another_users_ancestor_is_not_part_of_it(lab):
+    watcher = settled(lab)
+    code = f"load('llama'); ready(); os.fork() or (os.setuid({lab.uid}), open('gguf')); idle()"
+    parent = lab.workload(code, uid=0)
+    assert watcher.receipt()["target_processes"] == 1 and parent.held.running()
+
+
+def test_the_whole_cgroup_dies_if_run_started_it(lab):
+    watcher = settled(lab)
+    code = "os.fork() and idle(); ready(); input(); load('llama'); open('gguf'); idle()"
+    process = lab.running(code, stdin=subprocess.PIPE)
+    assert lab.result(process, "\n").proven(status=137)
+    assert_proven(receipt := watcher.receipt())
+    assert receipt["target_processes"] == 2 and all(each.dead() for each in process.tree)
+
+
+def test_innocents_live(lab):
+    watcher = settled(lab)
+    codes = ["open('gguf').read()", "load('torch'); open('gguf')", "load('ollama'); open('gguf')"]
+    codes += ["load('ollama'); load('ggml'); open('empty')", "load('llama', 1); open('gguf')"]
+    innocents = [lab.workload(f"{code}; ready(); idle()") for code in codes]
+    innocents.append(lab.workload(LOAD, uid=lab.uid + 1))
+    killed(watcher, lab.workload(LOAD))  # events come in order, so all of theirs have been seen
+    assert all(each.held.running() for each in innocents) and watcher.stop() == []
+
+
+def test_a_fifo_that_a_workload_opens_keeps_its_data(lab):
+    watcher = settled(lab)
+    os.mkfifo(lab.dir / "fifo")
+    (lab.dir / "fifo").chmod(0o666)
+    code = f"load('llama'); f = os.open('fifo', os.O_RDWR); os.write(f, {samples.gguf()}); ready()"
+    process = lab.workload(f"{code}; input(); print(len(os.read(f, 999)))")
+    killed(watcher, lab.workload(LOAD))
+    assert int(process.communicate(b"\n")[0]) == len(samples.gguf())
+
+
+@pytest.mark.intercepts
+def test_it_reads_nothing_of_other_users(lab):
+    calls = []
+    other = lab.workload("load('torch'); m = open('tensors'); ready(); idle()", uid=lab.uid + 1)
+    watcher = intercepted(lab, calls.append)
+    lab.workload("open('gguf2'); ready(); idle()", uid=lab.uid + 1)
+    killed(watcher, lab.workload(LOAD), 60)
+    touched = {call.path for call in calls if call.name in ("read", "pread")}
+    assert str(lab.dir / "gguf") in touched and f"/proc/{other.pid}/maps" not in touched
+    assert not touched & {str(lab.dir / name) for name in ("torch", "tensors", "gguf2")}
+
+
+@pytest.mark.private
+def test_all_users(lab):
+    watcher = Watcher(lab, scope=["--all-users"])
+    for uid in (lab.uid, lab.uid + 1, 0):
+        killed(watcher, lab.workload(LOAD, uid=uid))
+    assert watcher.stop() == []
+
+
+@pytest.mark.private
+@pytest.mark.intercepts
+def test_an_open_is_not_blamed_on_the_next_owner_of_its_pid(lab):
+    def recycle(_):
+        opener.communicate(b"\n")
+        with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+            file.write(str(opener.pid - 1))
+        newcomers.append(lab.workload("load('llama'); ready(); idle()"))
+        assert newcomers[0].pid == opener.pid
+
+    newcomers, armed = [], []
+    hook = once(lambda call: armed and call.name != "openat" and call.path == f"/proc/{opener.pid}", recycle)
+    opener = lab.workload("ready(); input(); open('gguf').close(); input()")
+    watcher = intercepted(lab, hook)
+    time.sleep(2)  # the first sweep
+    armed.append(opener.stdin.write(b"\n"))
+    eventually(lambda: newcomers)
+    killed(watcher, lab.workload(LOAD), 60)
+    assert newcomers[0].held.running()
+
+
+def test_a_dry_run_reports_each_workload_once(lab):
+    watcher = settled(lab, "--dry-run")
+    code = "load('llama'); os.fork() and ready(); [open('gguf').close() for _ in range(50)]; idle()"
+    for _ in range(2):
+        process = lab.workload(code)
+        receipt = watcher.receipt()
+        assert (receipt["result"], receipt["evidence"]["top_pid"]) == ("DRY_RUN", process.pid)
+    time.sleep(0.5)
+    assert watcher.stop() == [] and [each.running() for each in lab.hold_all()] == [True] * 5
+
+
+def test_many_at_once(lab):
+    processes = [lab.workload("load('llama'); ready(); input(); open('gguf'); idle()") for _ in range(8)]
+    watcher = settled(lab)
+    for process in processes:
+        process.stdin.write(b"\n")
+    receipts = [watcher.receipt() for _ in processes]
+    assert {each["evidence"]["pid"] for each in receipts} == {each.pid for each in processes}
+    assert all(each.held.dead() for each in processes) and watcher.stop() == []
+
+
+def test_a_filesystem_that_is_mounted_later(lab):
+    watcher, point = settled(lab), lab.dir / "later"
+    point.mkdir()
+    assert LIBC.mount(b"none", os.fsencode(point), b"tmpfs", 0, None) == 0
+    lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
+    samples.install(point)
+    time.sleep(2)
+    killed(watcher, lab.workload(LOAD, cwd=point))
+
+
+def test_it_sweeps_after_a_queue_overflow(lab):
+    watcher = settled(lab)
+    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
+    observer.signal(signal.SIGSTOP)
+    with open("/proc/sys/fs/fanotify/max_queued_events") as file:
+        for number in range(int(file.read()) + 1):
+            (lab.dir / str(number)).touch()
+    process = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
+    observer.signal(signal.SIGCONT)
+    if not (seen := watcher.until(lambda line: line.get("event") != "uninspected", 60)).get("event"):
+        assert_proven(seen)  # so slow a machine that the regular sweep came first
+        watcher.note("overflow")
+    else:
+        assert seen == {"event": "overflow"}
+        killed(watcher, process, 5)
+
+
+@pytest.mark.intercepts
+def test_without_fanotify_it_sweeps_and_says_so(lab):
+    watcher = intercepted(lab, lambda call: call.name == "fanotify_init" and errno.ENOSYS)
+    assert watcher.start["observes"].startswith("sweeps only")
+    time.sleep(1)
+    killed(watcher, lab.workload("load('llama'); m = open('gguf'); ready(); idle()"))
+
+
+@pytest.mark.intercepts
+def test_one_failed_kill_does_not_end_it(lab):
+    watcher = intercepted(lab, once(lambda call: call.is_write("cgroup.kill"), lambda _: errno.EIO))
+    process = lab.workload(LOAD)
+    assert watcher.receipt(60)["result"] == "UNPROVEN" and process.held.dead(10)
+    killed(watcher, lab.workload(LOAD), 60)
+    assert watcher.stop() == []
+
+
+def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
+    stuck = stall(lab)
+    watcher = Watcher(lab)
+    assert watcher.until(lambda line: line.get("pid") == stuck.pid, 60)["event"] == "uninspected"
+    killed(watcher, lab.workload(LOAD))
+    opener = lab.workload("ready(); f = open('stalled/model'); idle()")
+    assert watcher.until(lambda line: line.get("pid") == opener.pid, 60)["event"] == "uninspected"
+    killed(watcher, lab.workload(LOAD))
+    assert stuck.held.running() and watcher.stop() == []
+
+
+def test_the_watchdog_is_fed_only_while_it_observes(lab):
+    systemd = lab.undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    systemd.bind(str(lab.dir / "notify"))
+    watcher = Watcher(lab, env={"NOTIFY_SOCKET": str(lab.dir / "notify")})
+    systemd.settimeout(30)
+    assert {systemd.recv(99) for _ in range(3)} == {b"READY=1\nWATCHDOG=1"}
+    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
+    observer.signal(signal.SIGSTOP)
+    systemd.settimeout(1)
+    with pytest.raises(socket.timeout):
+        for _ in range(20):
+            systemd.recv(99)
+    observer.signal(signal.SIGKILL)
+    assert (watcher.receipt()["reason_code"], watcher.process.wait(30)) == ("observer_lost", 1)
+
+
+def test_a_killed_watch_leaves_no_observer(lab):
+    Watcher(lab).process.kill()
+    assert eventually(lab.tidy)
