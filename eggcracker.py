@@ -385,10 +385,9 @@ def preflight(operator: str | int | None = None) -> _Json:
         saw(_hierarchy("pids") or "pids" in _read(f"{parent}/cgroup.subtree_control"))
     with check("fanotify", "watch sees opens, not only sweeps", "use sudo, on Linux 5.15+") as saw:
         saw(_libc("close", _libc("fanotify_init", _FANOTIFY, os.O_RDONLY)) == 0)
-    for found in report["checks"]:
-        if found["required"] and found["fix"]:
-            report["result"] = "PREFLIGHT_BLOCKED"
-            raise Refused(f"{found['seen']}; {found['fix']}", found["name"], **report)
+    if failed := next((c for c in report["checks"] if c["required"] and c["fix"]), None):
+        report["result"] = "PREFLIGHT_BLOCKED"
+        raise Refused(f"{failed['seen']}; {failed['fix']}", failed["name"], **report)
     return report
 
 
@@ -802,22 +801,22 @@ class _Launch:
     def __init__(self, argv: Any, user: Any, env: Any = None, allow_network: bool = False) -> None:
         if isinstance(argv, str) or not argv:
             raise Refused("there is no command; give its words after --", "bad_value")
-        self.argv, self.env = list(map(os.fspath, argv)), dict(env or {})
-        self.allow_network = allow_network
+        self.argv, self.env, self.online = [*map(os.fspath, argv)], dict(env or {}), allow_network
         default = os.geteuid() or int(os.environ.get("SUDO_UID", 0)) or _NOBODY
         self.account = _account(default if user is None else user)
         if os.geteuid() not in (0, self.account.pw_uid):
             raise Refused("only root can run a command as another user; use sudo", "privilege")
         groups = os.getgrouplist(self.account.pw_name, self.account.pw_gid)
         self.groups = [gid for gid in groups if gid] or [_NOBODY]
-        self.executable = shutil.which(self.argv[0], os.F_OK, self.env.get("PATH", _PATH)) or ""
-        if not self.executable:
-            raise Refused(f"there is no command {self.argv[0]!r}; give its full path", "not_found")
+        name, path = self.argv[0], self.env.get("PATH", _PATH)
+        self.executable = name if "/" in name else shutil.which(name, os.F_OK, path) or ""
+        if not os.path.exists(self.executable):
+            raise Refused(f"there is no command {name!r}; give its full path", "not_found")
 
     def gate(self, link: _Link) -> None:
         """The workload before exec. It gives up its powers, then runs only if it hears "go"."""
         account, gid = self.account, self.groups[0]
-        tuns = [] if self.allow_network else [_go_offline()]
+        tuns = [] if self.online else [_go_offline()]
         if os.geteuid() == 0:
             os.setgroups(self.groups)
             os.setresgid(gid, gid, gid)
@@ -858,7 +857,7 @@ class _Supervisor:
         self.child, self.link = _spawn(attempt.undo, launch.gate, 0, 1, 2)
         word, fds, _, _ = socket.recv_fds(self.link, 512, 1)
         self.tuns = [_closing(attempt.undo, fd) for fd in fds]
-        if word != b"ready" or not (fds or launch.allow_network):
+        if word != b"ready" or not (fds or launch.online):
             raise Refused(f"cannot confine it: {word.decode()}; see --preflight-only", "admission")
         limits = {"TasksMax": tasks + 1} if tasks else {}  # the scope also counts the keeper
         if seconds:  # in case we and the keeper both die
@@ -883,7 +882,7 @@ class _Supervisor:
         else:
             raise Refused("the pids controller is off here; run without --tasks", "task_limit")
         _write(f"{directory}/pids.max", tasks)
-        if [int(_read(f"{directory}/pids.{file}")) for file in ("max", "current")] != [tasks, 1]:
+        if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
             raise Refused("the limit did not read back as set; try again", "task_limit")
         while "pids.max" in os.listdir(above := os.path.dirname(above)):
             most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
@@ -1103,15 +1102,17 @@ class _Approvals:
     def bind(self, launch: _Launch, models: Iterable[str]) -> _Json:
         """All that an approval binds. Any named file that is not a model might be a script."""
         bound: _Json = {"uid": launch.account.pw_uid, "arguments": launch.argv, "env": launch.env}
-        bound.update(allow_network=launch.allow_network, executable={}, files={}, models={})
+        bound.update(allow_network=launch.online, executable={}, files={}, models={})
         for path in map(os.path.realpath, models):
             if not _examine(path, _model):
                 raise Refused(f"{path} is no GGUF or safetensors model; check it", "bad_value")
             bound["models"][path] = _digest(path)
-        for path in filter(os.path.isfile, [launch.executable, *_named(launch.argv)]):
+        head = _examine(launch.executable, lambda fd: os.fsdecode(os.read(fd, 256))) or ""
+        programs = [launch.executable, *re.findall(r"^#!\s*(\S+)", head)]
+        for path in filter(os.path.isfile, programs + _named(launch.argv)):
             if (real := os.path.realpath(path)) not in bound["models"]:
                 _require_fixed(os.path.join(os.getcwd(), path), launch.account.pw_uid)
-                bound["executable" if path == launch.executable else "files"][real] = _digest(path)
+                bound["executable" if path in programs else "files"][real] = _digest(path)
         return bound
 
     def record(self, name: str, binding: _Json) -> _Json:
@@ -1329,7 +1330,7 @@ def _observe(users: Any, approvals: _Approvals, role: Any) -> Iterator[tuple[str
         while interrupt not in _ready([link.fileno(), interrupt], None):
             message, fds, _, _ = socket.recv_fds(link, 1 << 16, 1)
             if not message.startswith(b"{"):
-                raise Refused(f"observation ended {message!r}; start again", "observer_lost")
+                raise Unproven(f"observation ended {message!r}; start again", "observer_lost")
             if (found := json.loads(message))["event"] == "end":
                 return
             with ExitStack() as step:
@@ -1418,7 +1419,7 @@ def _parse(verb: str, words: list[str]) -> _Json:
             options["argv"] = list(rest)
             break
         if flag not in shown or (equals and not kind) or (key in options and not repeats):
-            raise ValueError(f"did not expect {word!r}")
+            raise ValueError(f"did not expect {word!r}" + " before --" * ("argv" in options))
         text = next(rest, "") if kind and not equals else text
         if not (parts := re.fullmatch(_VALUES.get(kind.strip(), r"(?!--).+"), text, re.DOTALL)):
             raise ValueError(f"{flag} takes{kind}, not {text!r}")

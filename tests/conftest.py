@@ -40,8 +40,9 @@ def pytest_pyfunc_call(pyfuncitem):
     init = ["bash", "-c", '"$@"; exit $?', "init", sys.executable, "-m", "pytest", "-q"]
     env = {**os.environ, "IN_PRIVATE_NAMESPACE": "1", "CI": "true"}
     lab = pyfuncitem.funcargs["lab"]
-    inner = lab.tool(pyfuncitem.nodeid, tool=[*unshare, *init], cwd=ROOT, env=env)
-    assert inner.status == 0, inner.out + inner.err
+    inner = lab.launch("-s", pyfuncitem.nodeid, tool=[*unshare, *init], cwd=ROOT, env=env)
+    print(*inner.communicate(timeout=3600))
+    assert inner.returncode == 0
     return True
 
 

@@ -59,7 +59,9 @@ class Intercepted:
     def __init__(self, lab, hook, *arguments, **options):
         self.lab, self.hook, self.error = lab, hook, None
         self.roles, self.begun, self.over = {}, False, False
-        self.process = lab.launch(*arguments, prefix=[sys.executable, "-I", "-S", __file__], **options)
+        self.process = lab.launch(
+            *arguments, prefix=[sys.executable, "-I", "-S", __file__], **options
+        )
         self.held = lab.hold(self.process.pid)
         while (listener := LIBC.syscall(438, self.held.fd, 99, 0)) < 0:  # pidfd_getfd
             assert not self.held.dead()
@@ -78,11 +80,22 @@ class Intercepted:
             with contextlib.suppress(OSError):  # the caller was killed meanwhile
                 notice = fcntl.ioctl(listener, RECEIVE, bytes(80))
                 key, thread, number, *args = struct.unpack("QI4xi12x6Q", notice)
-                code = self.decide(thread, CALLS[number], args)
-                error = 0 if code == "skip" else code or 0
-                reply = struct.pack("QqiI", key, 0, -error, 0 if code else 1)  # 1: carry on
-                fcntl.ioctl(listener, SEND, reply)
+                verdict = self.decide(thread, CALLS[number], args)
+                if callable(verdict):  # other processes go on while this one waits for the action
+                    threading.Thread(target=self.reply, args=(listener, key, verdict)).start()
+                else:
+                    self.reply(listener, key, lambda verdict=verdict: verdict)
         os.close(listener)
+
+    def reply(self, listener, key, action):
+        verdict = None
+        try:
+            verdict = action()
+        except Exception as error:
+            self.error = error
+        code = 0 if verdict == "skip" else verdict or 0
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(listener, SEND, struct.pack("QqiI", key, 0, -code, not verdict))
 
     def decide(self, thread, name, args):
         if name == "rt_sigaction":  # the command resets SIGCHLD once the interpreter has started
@@ -98,7 +111,9 @@ class Intercepted:
         except OSError:
             return None
         try:
-            return self.hook(Call(self.roles.setdefault(pid, len(self.roles)), pid, name, path, args))
+            return self.hook(
+                Call(self.roles.setdefault(pid, len(self.roles)), pid, name, path, args)
+            )
         except Exception as error:
             self.error = error
             return None
@@ -120,7 +135,7 @@ def once(condition, action):
     def hook(call):
         if not hook.fired and condition(call):
             hook.fired = True
-            return action(call)
+            return lambda: action(call)
         return None
 
     hook.fired = False

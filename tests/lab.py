@@ -181,6 +181,16 @@ class Lab:
         assert process.stdout.readline() == b"ready\n"
         return process
 
+    def inherit_pid(self, pid, code):
+        """Start a workload under a pid that is about to be free. For a private PID namespace."""
+
+        def attempt():
+            Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+            return (process := self.workload(code)).pid == pid and process
+
+        eventually(lambda: not Path(f"/proc/{pid}").exists())
+        return eventually(attempt, 5)  # the number is freed a moment after its /proc entry
+
     def hold(self, pid):
         self.held.append(Held(pid))
         return self.held[-1]

@@ -44,7 +44,9 @@ def elf(defines=(), imports=(), needs="libc.so.6", data=b""):
     symbols_at = table_at + len(table)
     strings_at = symbols_at + len(symbols)
     size = strings_at + len(strings) + len(data)
-    header = struct.pack("<16sHHI3QI6H", b"\x7fELF\2\1\1", 3, 62, 1, 0, 64, 0, 0, 64, 56, 2, 0, 0, 0)
+    header = struct.pack(
+        "<16sHHI3QI6H", b"\x7fELF\2\1\1", 3, 62, 1, 0, 64, 0, 0, 64, 56, 2, 0, 0, 0
+    )
     header += struct.pack("<II6Q", 1, 5, 0, base, base, size, size, 4096)
     header += struct.pack("<II6Q", 2, 4, dynamic_at, base + dynamic_at, 0, 96, 96, 8)
     tags = [1, 1, 0x6FFFFEF5, base + table_at, 6, base + symbols_at, 5, base + strings_at]

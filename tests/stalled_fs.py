@@ -31,7 +31,7 @@ def main():
             INIT: struct.pack("4I2HI40x", 7, 31, 0, 0, 1, 1, 4096),
             LOOKUP: struct.pack("4Q8x", 2, 0, 60, 60) + attributes(2),
             GETATTR: struct.pack("Q8x", 60) + attributes(node),
-            OPEN: bytes(16),
+            OPEN: struct.pack("QI4x", 0, 3),  # FOPEN_DIRECT_IO | FOPEN_KEEP_CACHE
         }.get(operation, b"")
         os.write(device, struct.pack("IiQ", 16 + len(body), 0 if body else -38, key) + body)
 

@@ -86,7 +86,9 @@ def test_bad_input(lab):
     assert not (lab.dir / "state").exists()
 
 
-@pytest.mark.parametrize("flaw", ["owned", "writable", "folder", "symlink", "script", "interpreter"])
+@pytest.mark.parametrize(
+    "flaw", ["owned", "writable", "folder", "symlink", "script", "interpreter"]
+)
 def test_what_the_user_could_replace_is_refused(lab, flaw):
     (folder := lab.dir / "bin").mkdir(0o755)
     program = shutil.copy(shutil.which("true"), folder)
@@ -106,7 +108,9 @@ def test_what_the_user_could_replace_is_refused(lab, flaw):
     approve(lab, command=command).failed(3, "replaceable")
 
 
-@pytest.mark.parametrize("key", ["uid", "arguments", "env", "allow_network", "executable", "files", "models"])
+@pytest.mark.parametrize(
+    "key", ["uid", "arguments", "env", "allow_network", "executable", "files", "models"]
+)
 def test_the_gate_names_what_differs(lab, key):
     command = [shutil.copy(shutil.which("echo"), lab.dir), "--config=config", "gguf"]
     assert approve(lab, command=command).status == 0

@@ -20,7 +20,9 @@ def check(lab, command):
 
 @pytest.mark.needs("make")
 def test_make_install(lab):
-    subprocess.run(["make", "-sC", ROOT, "install", f"DESTDIR={lab.dir}", "PREFIX=/opt"], check=True)
+    subprocess.run(
+        ["make", "-sC", ROOT, "install", f"DESTDIR={lab.dir}", "PREFIX=/opt"], check=True
+    )
     check(lab, lab.dir / "opt/bin/eggcracker")
 
 

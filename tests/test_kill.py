@@ -105,7 +105,9 @@ def test_running_out_of_descriptors_is_unproven_and_leaves_nothing_stopped(lab):
     process = lab.start(["sh", "-c", "for i in $(seq 60); do sleep 120 & done; wait"])
     eventually(lambda: len(threads_in(lab.work)) == 61)
     held = lab.hold_all()
-    lab.tool("kill", "--pid", process.pid, prefix=["prlimit", "--nofile=32"]).failed(1, "system_error")
+    lab.tool("kill", "--pid", process.pid, prefix=["prlimit", "--nofile=32"]).failed(
+        1, "system_error"
+    )
     assert all(each.running() or each.dead(10) for each in held)
 
 
@@ -125,14 +127,18 @@ def test_nested_and_threaded_cgroups(lab):
     deep, threaded = lab.work / "a" / "b", lab.work / "c" / "d"
     deep.mkdir(parents=True), threaded.mkdir(parents=True)
     (threaded / "cgroup.type").write_text("threaded")
-    processes = [lab.workload("ready(); idle()", cgroup=each) for each in (lab.work, deep, threaded)]
+    processes = [
+        lab.workload("ready(); idle()", cgroup=each) for each in (lab.work, deep, threaded)
+    ]
     receipt = lab.tool("kill", "--cgroup", lab.work).proven()
     assert (receipt["target_processes"], receipt["descendant_cgroups_checked"]) == (3, 4)
     assert receipt["primitive"] == "cgroup.kill"
     assert all(each.held.dead() for each in processes) and deep.is_dir()
 
 
-@pytest.mark.parametrize("spelling", ["/{0}/work", "0::/{0}/work", "/{0}/work/", "//{0}/./work", "work"])
+@pytest.mark.parametrize(
+    "spelling", ["/{0}/work", "0::/{0}/work", "/{0}/work/", "//{0}/./work", "work"]
+)
 def test_a_cgroup_as_people_name_it(lab, spelling):
     process = lab.workload("ready(); idle()")
     lab.tool("kill", "--cgroup", spelling.format(lab.cgroup.name), cwd=lab.cgroup).proven()
@@ -144,9 +150,12 @@ def test_a_unit_that_its_manager_removes_at_once(lab):
     unit.mkdir()
     lab.workload(TREES["hostile name"], cgroup=unit)
     held = lab.hold_all()
-    lab.workload(f"""
+    lab.workload(
+        f"""
         ready()
-        while ctypes.CDLL(None).rmdir({os.fsencode(unit)}): pass""", uid=0)
+        while ctypes.CDLL(None).rmdir({os.fsencode(unit)}): pass""",
+        uid=0,
+    )
     receipt = lab.tool("kill", "--cgroup", unit).proven()
     assert "manager may restart it" in receipt["conclusion"]
     assert all(each.dead() for each in held)

@@ -35,7 +35,7 @@ def test_calls_from_many_threads_leave_the_host_as_it_was(lab):
     receipts = host(
         lab,
         f"""
-        import concurrent.futures, resource, signal, subprocess, warnings
+        import concurrent.futures, ctypes, resource, signal, subprocess, warnings
         warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
         resource.setrlimit(resource.RLIMIT_NOFILE, (512, 1024))
         def state():
@@ -53,7 +53,7 @@ def test_calls_from_many_threads_leave_the_host_as_it_was(lab):
             receipts = list(pool.map(lambda call: call(), calls))
         assert state() == before
         assert [child.wait() for child in (finished, *victims)] == [7, -9, -9, -9]
-        assert open(f"/proc/self/task/{{os.getpid()}}/children").read() == ""
+        assert ctypes.CDLL(None).waitpid(-1, None, os.WNOHANG) == -1  # no child is left
         print(json.dumps(receipts))""",
     )
     results = ["TERMINATED", "PREFLIGHT_PASSED", "CLEAR", "EXITED", *["TERMINATED"] * 4]

@@ -25,13 +25,18 @@ def listen(lab, host, protocol):
     listener.bind((host, 4711))
     if protocol == "tcp":
         listener.listen()
-    return listener, f"s = socket.socket({int(family)}, {int(kind)}); s.connect(('{host}', 4711)); s.send(b'x')"
+    return (
+        listener,
+        f"s = socket.socket({int(family)}, {int(kind)}); s.connect(('{host}', 4711)); s.send(b'x')",
+    )
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "udp"])
 def test_the_first_packet_goes_nowhere_and_kills_the_tree(lab, host, protocol):
     listener, send = listen(lab, host, protocol)
-    process = lab.running(f"os.fork() or idle(); ready(); input(); {send}; idle()", stdin=subprocess.PIPE)
+    process = lab.running(
+        f"os.fork() or idle(); ready(); input(); {send}; idle()", stdin=subprocess.PIPE
+    )
     receipt = lab.result(process, "\n").proven(status=137)
     assert (receipt["trigger"], receipt["network_protocol"]) == ("network", protocol)
     assert receipt["network_destination"] == (f"[{host}]:4711" if ":" in host else f"{host}:4711")

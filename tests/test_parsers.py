@@ -92,7 +92,8 @@ def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
             content[at : at + len(noise)] = noise
         content = content[: rng.choice([None, None, None, rng.randrange(len(content))])]
         sizes.clear()
-        outcomes.add(any([parse(each, content) for each in (eggcracker._model, eggcracker._runtimes_in)]))
+        model, runtimes = parse(eggcracker._model, content), parse(eggcracker._runtimes_in, content)
+        outcomes.add(bool(model or runtimes))
         assert len(sizes) < 5000 and max(sizes, default=0) <= 4 << 20
     assert outcomes == {True, False}
 

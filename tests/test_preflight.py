@@ -41,7 +41,9 @@ def test_the_operator_is_a_real_account_other_than_root(lab, operator):
 def test_every_failure_is_reported(lab):
     script = f'umount {mount_point()} && exec setpriv --reuid {lab.uid} "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    result = lab.tool("--preflight-only", "--operator", "root", prefix=prefix, tool=lab.public_tool())
+    result = lab.tool(
+        "--preflight-only", "--operator", "root", prefix=prefix, tool=lab.public_tool()
+    )
     found = verdicts(result.failed(3, "cgroup2"))
     assert [found[name] for name in ("cgroup2", "privilege", "operator", "fanotify")] == [False] * 4
     assert found["pidfd"] is True and found["cgroup_kill"] is None

@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from conftest import require
@@ -34,7 +33,9 @@ def test_a_task_that_will_not_die(lab, how):
     (freezer / "freezer.state").write_text("FROZEN")
     try:
         eventually(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n")
-        receipt = lab.tool("kill", how, process.pid if how == "--pid" else lab.work).failed(1, "survivors")
+        receipt = lab.tool("kill", how, process.pid if how == "--pid" else lab.work).failed(
+            1, "survivors"
+        )
         assert not process.held.dead()
     finally:
         (freezer / "freezer.state").write_text("THAWED")
@@ -80,7 +81,9 @@ def test_a_process_that_arrives_after_the_first_kill(lab):
 
 def test_a_held_process_that_has_left_the_cgroup_still_dies(lab):
     process = lab.workload(IDLE)
-    hook = once(at_the_kill, lambda _: (lab.work / "cgroup.procs").write_text(str(process.pid)) and 0)
+    hook = once(
+        at_the_kill, lambda _: (lab.work / "cgroup.procs").write_text(str(process.pid)) and 0
+    )
     Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
     assert hook.fired and process.held.dead()
 
@@ -94,7 +97,10 @@ def test_a_child_that_appears_after_its_parent_was_listed(lab):
         process.stdin.write(b"\n")
         late.append(lab.hold(int(process.stdout.readline())))
 
-    late, process = [], lab.workload("ready(); input(); os.fork() or print(os.getpid(), flush=True); idle()")
+    late, process = (
+        [],
+        lab.workload("ready(); input(); os.fork() or print(os.getpid(), flush=True); idle()"),
+    )
     hook = once(lambda call: call.role == 0 and call.is_write("target/cgroup.procs"), fork_now)
     Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
     assert late[0].dead()
@@ -139,15 +145,14 @@ def test_a_recycled_pid_is_never_signalled(lab, moment):
         if moment == "stop":
             return len(stops) == 2
         with open(f"/proc/{call.pid}/mem", "rb") as memory:
-            written = call.is_write("target/cgroup.procs") and os.pread(memory.fileno(), call.args[2], call.args[1])
+            written = call.is_write("target/cgroup.procs") and os.pread(
+                memory.fileno(), call.args[2], call.args[1]
+            )
         return written == b"%d" % child.pid
 
     def recycle(_):
         child.signal(signal.SIGKILL)
-        eventually(lambda: not Path(f"/proc/{child.pid}").exists())
-        Path("/proc/sys/kernel/ns_last_pid").write_text(str(child.pid - 1))
-        newcomers.append(lab.workload(IDLE))
-        assert newcomers[0].pid == child.pid
+        newcomers.append(lab.inherit_pid(child.pid, IDLE))
 
     result = Intercepted(lab, once(now, recycle), "kill", "--pid", parent.pid).result()
     result.failed(1, "pid_recycled") if moment == "move" else result.proven()

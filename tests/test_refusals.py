@@ -93,7 +93,9 @@ def test_cgroup2_missing_or_read_only(lab, script):
 
 def test_too_little_privilege(lab):
     victim = lab.workload(IDLE)
-    lab.tool("kill", "--pid", victim.pid, tool=lab.public_tool(), uid=lab.uid).failed(3, "privilege")
+    lab.tool("kill", "--pid", victim.pid, tool=lab.public_tool(), uid=lab.uid).failed(
+        3, "privilege"
+    )
     assert victim.held.running()
 
 

@@ -59,14 +59,20 @@ def test_it_has_no_powers(lab, root):
 
 
 def test_the_default_user_is_the_sudo_caller_or_else_nobody(lab):
-    for env, uid in (({"SUDO_UID": str(lab.uid)}, lab.uid), ({"SUDO_UID": "0"}, 65534), ({}, 65534)):
+    for env, uid in (
+        ({"SUDO_UID": str(lab.uid)}, lab.uid),
+        ({"SUDO_UID": "0"}, 65534),
+        ({}, 65534),
+    ):
         assert lab.tool("run", "--", "id", "-u", env=env).out == f"{uid}\n"
 
 
 def test_it_gets_three_descriptors_and_a_small_environment(lab):
     with open(lab.dir / "extra", "w") as extra:
         assert lab.run("--", "ls", "/proc/self/fd", pass_fds=[extra.fileno()]).out == "0\n1\n2\n3\n"
-    result = lab.run("--env", "A=b=c", "--env=HOME=/x", "--env", "E=", "--", "env", env={"TOKEN": "t"})
+    result = lab.run(
+        "--env", "A=b=c", "--env=HOME=/x", "--env", "E=", "--", "env", env={"TOKEN": "t"}
+    )
     env = dict(line.split("=", 1) for line in result.out.splitlines())
     assert sorted(env) == ["A", "E", "HOME", "LANG", "PATH", "TERM", "USER"]
     assert (env["A"], env["HOME"], env["E"]) == ("b=c", "/x", "") and "b=c" not in result.err
@@ -194,7 +200,10 @@ def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):
     [
         ("--tasks 0 -- true", 125, "bad_value"),
         ("--tasks 99999999999 -- true", 125, "bad_value"),
-        *((f"--timeout {text} -- true", 125, "bad_value") for text in ["nan", "inf", "-1", "5x", "1,5"]),
+        *(
+            (f"--timeout {text} -- true", 125, "bad_value")
+            for text in ["nan", "inf", "-1", "5x", "1,5"]
+        ),
         ("--user no-such-user -- true", 125, "unknown_user"),
         ("--user 4294967295 -- true", 125, "unknown_user"),
         ("--", 125, "bad_value"),

@@ -88,7 +88,10 @@ def test_half_of_the_evidence_is_no_match(lab):
         "load('ollama'); m = open('gguf')",
     ]
     nothing = ["m = open('gguf')", "load('client'); m = open('gguf')"]
-    nothing += ["load('llama', mmap.PROT_READ); m = open('gguf')", "r = open('llama'), open('gguf')"]
+    nothing += [
+        "load('llama', mmap.PROT_READ); m = open('gguf')",
+        "r = open('llama'), open('gguf')",
+    ]
     pids = [lab.workload(f"{code}; ready(); idle()").pid for code in partial + nothing]
     shutil.copy(shutil.which("tail"), lab.dir / "llama-server")
     lab.start([lab.dir / "llama-server", "-f", "gguf"], uid=lab.uid, stdout=subprocess.DEVNULL)
@@ -112,7 +115,9 @@ def stall(lab):
     """Start a runtime that names a file which hangs whoever reads it."""
     require(os.path.exists("/dev/fuse"), "needs FUSE")
     (point := lab.dir / "stalled").mkdir()
-    server = lab.start([sys.executable, ROOT / "tests/stalled_fs.py", point], stdout=subprocess.PIPE)
+    server = lab.start(
+        [sys.executable, ROOT / "tests/stalled_fs.py", point], stdout=subprocess.PIPE
+    )
     lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
     lab.undo.callback(server.kill)
     assert server.stdout.readline() == b"ready\n"

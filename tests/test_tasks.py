@@ -22,14 +22,21 @@ print(count)"""
 def test_the_limit_counts_threads(lab, limit, count, hit):
     result = lab.run("--tasks", limit, "--", *python(THREADS))
     receipt = result.proven("EXITED")
-    assert (int(result.out), receipt["tasks_limit"], receipt["tasks_limit_hit"]) == (count, limit, hit)
+    assert (int(result.out), receipt["tasks_limit"], receipt["tasks_limit_hit"]) == (
+        count,
+        limit,
+        hit,
+    )
 
 
 def test_an_ancestor_with_too_little_room(lab):
     if lab.pids:
         (lab.pids / "pids.max").write_text("20")
         assert lab.run("--tasks", 10, "--", "true").proven("EXITED")
-        assert str(lab.pids) in lab.run("--tasks", 19, "--", "true").failed(125, "task_limit")["reason"]
+        assert (
+            str(lab.pids)
+            in lab.run("--tasks", 19, "--", "true").failed(125, "task_limit")["reason"]
+        )
     elif not SYSTEMD:  # the lab has not enabled the controller; test_systemd.py has the other case
         lab.run("--tasks", 10, "--", "true").failed(125, "task_limit")
 
@@ -63,8 +70,12 @@ def test_rlimit_nproc_is_checked_again_before_release(lab):
 
 @pytest.mark.intercepts
 def test_a_limit_that_does_not_read_back(lab):
-    hook = once(lambda call: call.name == "openat" and call.path.endswith("pids.max") and not call.args[2] & 1,
-                lambda call: Path(call.path).write_text("max") and None)
+    hook = once(
+        lambda call: (
+            call.name == "openat" and call.path.endswith("pids.max") and not call.args[2] & 1
+        ),
+        lambda call: Path(call.path).write_text("max") and None,
+    )
     result = Intercepted(lab, hook, "run", "--tasks", 5, "--", "echo", "ran").result()
     assert result.failed(125, "task_limit") and result.out == ""
 
@@ -74,4 +85,7 @@ def test_a_sample_that_is_malformed_or_not_from_procfs(lab, source):
     (lab.dir / "fake").write_text("0.00 0.00 0.00 1/1 1\n")
     script = f'mount --bind {source} /proc/loadavg && exec "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    assert "loadavg" in lab.run("--tasks", 5, "--", "true", prefix=prefix).failed(125, "task_limit")["reason"]
+    assert (
+        "loadavg"
+        in lab.run("--tasks", 5, "--", "true", prefix=prefix).failed(125, "task_limit")["reason"]
+    )

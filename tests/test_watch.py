@@ -55,13 +55,18 @@ def test_a_model_that_is_closed_before_the_runtime_is_mapped(lab):
     watcher = settled(lab)
     code = "open('gguf').close(); load('ollama'); time.sleep(1); ready(); load('ggml'); idle()"
     receipt = killed(watcher, lab.workload(code))
-    assert (receipt["profile"], receipt["evidence"]["model_seen"]) == ("content.gguf-ollama", "opened")
+    assert (receipt["profile"], receipt["evidence"]["model_seen"]) == (
+        "content.gguf-ollama",
+        "opened",
+    )
 
 
 def test_the_workload_is_its_runtimes_ancestors_and_never_the_shell(lab):
     watcher = settled(lab)
     runner = python("load('ollama'); load('ggml'); open('gguf').close(); idle()")
-    server = python(f"load('ollama'); os.fork() or idle(); os.spawnv(os.P_WAIT, sys.executable, {runner})")
+    server = python(
+        f"load('ollama'); os.fork() or idle(); os.spawnv(os.P_WAIT, sys.executable, {runner})"
+    )
     shell = python(f"os.fork() or idle(); os.spawnv(os.P_WAIT, sys.executable, {server}); idle()")
     # The notebook has the runtime too, but there is a shell between.
     lab.workload(f"load('ollama'); ready(); os.spawnv(os.P_WAIT, sys.executable, {shell}); idle()")
@@ -131,13 +136,12 @@ def test_all_users(lab):
 def test_an_open_is_not_blamed_on_the_next_owner_of_its_pid(lab):
     def recycle(_):
         opener.communicate(b"\n")
-        with open("/proc/sys/kernel/ns_last_pid", "w") as file:
-            file.write(str(opener.pid - 1))
-        newcomers.append(lab.workload("load('llama'); ready(); idle()"))
-        assert newcomers[0].pid == opener.pid
+        newcomers.append(lab.inherit_pid(opener.pid, "load('llama'); ready(); idle()"))
 
     newcomers, armed = [], []
-    hook = once(lambda call: armed and call.name != "openat" and call.path == f"/proc/{opener.pid}", recycle)
+    hook = once(
+        lambda call: armed and call.name != "openat" and call.path == f"/proc/{opener.pid}", recycle
+    )
     opener = lab.workload("ready(); input(); open('gguf').close(); input()")
     watcher = intercepted(lab, hook)
     time.sleep(2)  # the first sweep
@@ -159,7 +163,9 @@ def test_a_dry_run_reports_each_workload_once(lab):
 
 
 def test_many_at_once(lab):
-    processes = [lab.workload("load('llama'); ready(); input(); open('gguf'); idle()") for _ in range(8)]
+    processes = [
+        lab.workload("load('llama'); ready(); input(); open('gguf'); idle()") for _ in range(8)
+    ]
     watcher = settled(lab)
     for process in processes:
         process.stdin.write(b"\n")
@@ -187,7 +193,9 @@ def test_it_sweeps_after_a_queue_overflow(lab):
             (lab.dir / str(number)).touch()
     process = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
     observer.signal(signal.SIGCONT)
-    if not (seen := watcher.until(lambda line: line.get("event") != "uninspected", 60)).get("event"):
+    if not (seen := watcher.until(lambda line: line.get("event") != "uninspected", 60)).get(
+        "event"
+    ):
         assert_proven(seen)  # so slow a machine that the regular sweep came first
         watcher.note("overflow")
     else:

@@ -1,0 +1,270 @@
+"""`make bench`: each speed target beside its yardstick, from one run. ARGS picks sections.
+
+Times that end at "empty" or "stopped" are taken by this process, from outside the tool.
+"""
+
+import os
+import resource
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import bare
+import peers
+import samples
+from lab import PROBE, PYTHON, ROOT, Lab, assert_proven, eventually, python, threads_in
+from network import IPV4, private_network
+from watcher import Watcher
+
+sys.path.insert(0, str(ROOT))
+import eggcracker
+
+median = statistics.median
+
+
+def p95(values):
+    return sorted(values)[int(0.95 * len(values)) - 1]
+
+
+def show(what, value, unit, limit=None, beside=""):
+    verdict = "" if limit is None else f"{'ok' if value <= limit else 'MISSED'} (at most {limit})"
+    print(f"{what:<50} {value:8.2f} {unit:<3} {verdict:<22} {beside}", flush=True)
+
+
+def ratio(what, ours, theirs, limit=None):
+    ours, theirs = median(ours), median(theirs)
+    show(what, ours / theirs, "x", limit, f"{ours:.2f} ms against {theirs:.2f} ms")
+
+
+def timed(action, *arguments, **options):
+    start = time.monotonic()
+    action(*arguments, **options)
+    return (time.monotonic() - start) * 1000
+
+
+def command(*argv):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return timed(subprocess.run, list(map(str, argv)), check=True, **quiet)
+
+
+def fresh(lab):
+    (cgroup := lab.cgroup / os.urandom(4).hex()).mkdir()
+    return cgroup
+
+
+def sleepers(lab, count):
+    """A shell and its sleeping children, in a cgroup of their own."""
+    script = f"for i in $(seq {count - 1}); do sleep 600 & done; echo; wait"
+    process = lab.start(["sh", "-c", script], cgroup := fresh(lab), lab.uid, stdout=subprocess.PIPE)
+    process.stdout.readline()
+    time.sleep(0.3)
+    return process.pid, cgroup
+
+
+def quiet_down(lab):
+    """Wait until init has reaped the last tree."""
+    eventually(lambda: not lab.pids or int((lab.pids / "pids.current").read_text()) < 99, 120)
+
+
+def start_up(lab):
+    tool = [PYTHON, "-I", "-S", ROOT / "eggcracker.py"]
+    rows = {"whole probe": [*tool, PROBE], "run -- true": [*tool, "run", "--", "true"]}
+    rows["timeout 9 true"] = ["timeout", 9, "true"]
+    if shutil.which("bwrap"):
+        rows["bwrap --unshare-all true"] = ["bwrap", "--bind", "/", "/", "--unshare-all", "true"]
+    for name, argv in rows.items():
+        pairs = [(command(*argv), command(*tool[:3], "-c", "pass")) for _ in range(30)]
+        ratio(f"{name} / interpreter start", *zip(*pairs), 15 if argv[0] == PYTHON else None)
+    pairs = [(eggcracker.probe()["trigger_to_empty_ms"], bare.probe(fresh(lab))) for _ in range(60)]
+    ratio("probe trigger_to_empty_ms / bare", *zip(*pairs), 3)
+
+
+def kill(lab):
+    def ours(flag, count):
+        quiet_down(lab)
+        pid, cgroup = sleepers(lab, count)
+        receipt = lab.tool("kill", flag, pid if flag == "--pid" else cgroup).proven()
+        assert receipt["target_processes"] == count
+        return receipt["trigger_to_empty_ms"]
+
+    def theirs(flag, count):
+        quiet_down(lab)
+        pid, cgroup = sleepers(lab, count)
+        return bare.kill_tree(pid, fresh(lab)) if flag == "--pid" else bare.kill_cgroup(cgroup)
+
+    for flag, limit in (("--cgroup", 1.3), ("--pid", 2)):
+        small, yardstick = zip(*((ours(flag, 1000), theirs(flag, 1000)) for _ in range(9)))
+        ratio(f"kill {flag}, 1,000 processes / bare", small, yardstick, limit)
+        large, large_yardstick = zip(
+            *((ours(flag, 10_000), theirs(flag, 10_000)) for _ in range(3))
+        )
+        ratio(f"kill {flag}, 10,000 / 1,000", large, small, 12)
+        ratio("  the bare loop, 10,000 / 1,000", large_yardstick, yardstick)
+    quiet_down(lab)
+    _, _, usage = os.wait4(lab.launch("kill", "--pid", sleepers(lab, 10_000)[0]).pid, 0)
+    show("kill --pid, 10,000: peak memory", usage.ru_maxrss / 1024, "MB", 50)
+    quiet_down(lab)
+
+
+def emptied(cgroup):
+    """The time at which a cgroup is first seen empty, or gone."""
+    events = os.open(cgroup / "cgroup.events", os.O_RDONLY)
+
+    def when():
+        try:
+            while b"populated 1" in os.pread(events, 99, 0):
+                time.sleep(0.0001)
+        except OSError:
+            pass
+        os.close(events)
+        return time.monotonic()
+
+    return when
+
+
+def endings(lab):
+    # The workload reports the time just before it sends.
+    send = "s = socket.socket(2, 2); os.fork() or idle(); ready(); input(); "
+    send += f"print(time.monotonic(), flush=True); s.sendto(b'x', ('{IPV4}', 9)); idle()"
+    ours, theirs = [], []
+    with private_network(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as listener:
+        listener.bind((IPV4, 9))
+        for _ in range(60):
+            process = lab.running(send, stdin=subprocess.PIPE)
+            when = emptied(process.owned / "target")
+            process.stdin.write("\n"), process.stdin.flush()
+            ours.append((when() - float(process.stdout.readline())) * 1000)
+            lab.result(process).proven(status=137)
+            process = lab.workload(send, cgroup=(cgroup := fresh(lab)))
+            process.stdin.write(b"\n")
+            sent = process.stdout.readline
+            theirs.append(
+                bare.kill_cgroup(cgroup, lambda at=sent: listener.recv(1) and float(at()))
+            )
+    show("packet to empty, p95", p95(ours), "ms", 5, f"bare {p95(theirs):.2f} ms")
+
+    ours, theirs = [], []
+    for _ in range(40):
+        process = lab.running("os.fork() or idle(); ready(); idle()", "--timeout", 0.3)
+        when, deadline = emptied(process.owned / "target"), timer_deadline(process.pid)
+        time.sleep(deadline - time.monotonic() - 0.002)
+        ours.append((when() - deadline) * 1000)
+        lab.result(process).proven(status=124)
+        lab.workload("os.fork() or idle(); ready(); idle()", cgroup=(cgroup := fresh(lab)))
+        deadline = time.monotonic() + 0.1
+        theirs.append(
+            bare.kill_cgroup(cgroup, lambda at=deadline: time.sleep(at - time.monotonic()) or at)
+        )
+    show("deadline to empty, p95", p95(ours), "ms", 5, f"bare {p95(theirs):.2f} ms")
+
+    process = lab.running("ready(); idle()", "--timeout", "1h", "--allow-network")
+    time.sleep(0.1)
+    before = field(process.pid, "status", "voluntary_ctxt_switches")
+    time.sleep(5)
+    show(
+        "wake-ups of a waiting supervisor in 5 s",
+        field(process.pid, "status", "voluntary_ctxt_switches") - before,
+        "",
+        0,
+    )
+    process.terminate(), lab.result(process)
+
+
+def timer_deadline(pid):
+    """When a process's timerfd will fire, or a little earlier."""
+    for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+        now, text = time.monotonic(), info.read_text()
+        if "it_value" in text:
+            seconds, nanoseconds = text.partition("it_value: (")[2].partition(")")[0].split(",")
+            return now + int(seconds) + int(nanoseconds) / 1e9
+    raise AssertionError("no timer")
+
+
+def field(pid, file, name):
+    return int(Path(f"/proc/{pid}/{file}").read_text().partition(f"\n{name}:")[2].split()[0])
+
+
+def scan(lab):
+    times = {}
+    for count in (1000, 10_000):
+        _, cgroup = sleepers(lab, count)
+        pairs = [(timed(eggcracker.scan, [lab.uid]), timed(bare.read_every_maps)) for _ in range(9)]
+        times[count], yardstick = zip(*pairs)
+        ratio(f"scan, {count:,} processes / bare", times[count], yardstick, 2)
+        bare.kill_cgroup(cgroup), quiet_down(lab)
+    ratio("scan, 10,000 / 1,000", times[10_000], times[1000], 12)
+
+
+def watch(lab):
+    def load():
+        """Milliseconds from opening a model for one millisecond to being stopped."""
+        process = lab.workload(loader)
+        process.stdin.write(b"\n")
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        elapsed = time.monotonic() - float(process.stdout.readline())
+        assert_proven(watcher.receipt())
+        process.communicate(), os.close(lab.held.pop().fd)
+        return elapsed * 1000
+
+    def usage():
+        pids = [pid for pid in threads_in(lab.home) if field(pid, "status", "Tgid") == pid]
+        memory = sum(field(pid, "smaps_rollup", "Pss") for pid in pids) / 1024
+        return memory, sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
+
+    def opens():
+        code = "for _ in range(200_000): os.close(os.open('client', 0))"
+        return [timed(lambda: lab.start(python(code), uid=lab.uid).wait()) for _ in range(5)]
+
+    samples.install(lab.dir)
+    loader = "load('llama'); ready(); input(); print(time.monotonic(), flush=True); "
+    loader += "f = open('gguf'); time.sleep(0.001); f.close(); time.sleep(5)"
+    alone = opens()
+    _, cgroup = sleepers(lab, 1000)
+    watcher = Watcher(lab)
+    time.sleep(1)
+    before = int((lab.home / "cpu.stat").read_text().split()[1])
+    time.sleep(45)
+    used = int((lab.home / "cpu.stat").read_text().split()[1]) - before
+    show("idle watch, 1,000 processes: CPU", used / 45e4, "%", 1)
+    show("idle watch, 1,000 processes: memory (PSS)", usage()[0], "MB", 30)
+    times = [load() for _ in range(100)]
+    show("model open to stopped, p95", p95(times), "ms", 25, f"median {median(times):.2f} ms")
+    show("one-millisecond loads missed, of 100", sum(each > 1000 for each in times), "", 0)
+    bare.kill_cgroup(cgroup), quiet_down(lab)
+
+    first = usage()
+    for _ in range(1000):
+        load()
+    time.sleep(16)  # a sweep forgets the dead
+    show("growth over 1,000 kills: memory", usage()[0] - first[0], "MB", 1)
+    show("growth over 1,000 kills: descriptors", usage()[1] - first[1], "", 0)
+
+    crowd = [lab.workload(loader.replace("sleep(5)", "sleep(60)")) for _ in range(64)]
+    start = time.monotonic()
+    for process in crowd:
+        process.stdin.write(b"\n")
+    for _ in crowd:
+        assert_proven(watcher.receipt())
+    elapsed, alive = time.monotonic() - start, sum(not each.held.dead() for each in crowd)
+    show("64 simultaneous matches: survivors", alive, "", 0, f"all dead after {elapsed:.2f} s")
+    ratio("200,000 opens beside a watch / alone", opens(), alone)
+    watcher.stop()
+
+
+def main():
+    sections = {each.__name__: each for each in (start_up, kill, endings, scan, watch)}
+    sections["peers"] = peers.compare
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    print(f"Linux {os.uname().release}, Python {sys.version.split()[0]}, {os.cpu_count()} cores")
+    for name in sys.argv[1:] or sections:
+        with Lab() as lab:
+            sections[name](lab)
+
+
+if __name__ == "__main__":
+    main()
