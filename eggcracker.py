@@ -271,7 +271,7 @@ class _Kill:
 
         def settled() -> bool:
             self.gather(source)
-            for process in (fresh := set(self.held.values()) - self.moved):
+            for process in (fresh := [p for p in self.held.values() if p not in self.moved]):
                 self.move(process, cgroup)
             return not fresh and not (source and source.listed("cgroup.threads"))
 
@@ -335,8 +335,7 @@ def _systemd_bus() -> str:
 
 def _account(user: str | int) -> pwd.struct_passwd:
     """Look up a name or a uid. A uid needs no account."""
-    name = str(user)
-    numeric = re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32 - 1
+    numeric = re.fullmatch(r"[0-9]{1,10}", name := str(user)) and int(name) < 2**32 - 1
     with suppress(KeyError, ValueError):
         return pwd.getpwuid(int(name)) if numeric else pwd.getpwnam(name)
     if not numeric:
@@ -560,9 +559,9 @@ class _Attempt(_Kill):
         for pid in pids:
             with _IF_GONE:
                 self.uids |= {_uid(pid)}
-        why = None
-        if self.uids & {0, os.geteuid()}:
-            why = "the workload ran as root or as the supervisor's own user"
+        why, above = None, f"{os.path.dirname(self.owned) or _hierarchy()}/cgroup.procs"
+        if self.uids & {0, os.geteuid(), os.stat(above).st_uid}:
+            why = "the workload ran as root, as the supervisor, or as the owner of its cgroup"
         elif any(os.path.exists(f"/run/user/{uid}/systemd/private") for uid in self.uids):
             why = "the workload's user has a systemd manager, which can move or start processes"
         self.receipt.update(authority="shared" if why else "outside", authority_reason=why)
@@ -1281,12 +1280,12 @@ class _Observer:
         if not _ready([self.opens], 0.5):
             return
         mask, fd, pid, pidfd = struct.unpack("8xQii4xi", os.read(self.opens, 32).ljust(32))
-        if mask & 0x4000:  # FAN_Q_OVERFLOW
-            self.due = 0
-            return self.send("overflow")
         with ExitStack() as undo:
-            _closing(undo, fd)
-            if pidfd >= 0 and (opener := _Process(undo, pid, pidfd)) and self.in_scope(pid):
+            undo.callback(_LIBC.close, fd)
+            if mask & 0x4000 or pidfd == -2:  # FAN_Q_OVERFLOW, FAN_EPIDFD: evidence was lost
+                self.due = 0
+                self.send("overflow")
+            elif pidfd >= 0 and (opener := _Process(undo, pid, pidfd)) and self.in_scope(pid):
                 item["pid"], life = pid, (pid, _stat(pid, _STARTED))
                 if (model := _model(fd, "opened")) and not opener.exited():
                     self.opened.setdefault(life, {}).update(model)

@@ -22,9 +22,17 @@ except ImportError:
 
 TREES = {
     "20 children": "[os.fork() or idle() for _ in range(20)]; ready(); idle()",
-    "new sessions": "[os.fork() or (os.setsid(), idle()) for _ in range(20)]; time.sleep(0.1); ready(); idle()",
-    "daemon": "os.fork() or (os.setsid(), os.fork() and os._exit(0), idle()); os.wait(); ready(); idle()",
-    "forking": "[os.fork() or (os.setsid(), n == 50 and ready(), idle()) for n in range(300)]; idle()",
+    "new sessions": """
+        for _ in range(20):
+            os.fork() or (os.setsid(), idle())
+        time.sleep(0.1); ready(); idle()""",
+    "daemon": """
+        os.fork() or (os.setsid(), os.fork() and os._exit(0), idle())
+        os.wait(); ready(); idle()""",
+    "forking": """
+        for number in range(300):
+            os.fork() or (os.setsid(), number == 50 and ready(), idle())
+        idle()""",
 }
 
 

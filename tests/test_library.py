@@ -66,7 +66,7 @@ def test_a_refusal_raises_with_its_receipt(lab):
         lab,
         """
         codes = []
-        for call in ("kill_tree('12')", "kill_cgroup('')", "run('ls -l')", "run(['true'], tasks=-1)",
+        for call in ("kill_tree('12')", "kill_cgroup('')", "run('ls -l')", "run(['ls'], tasks=-1)",
                      "scan(users=['no-such-user'])", "preflight('root')"):
             try:
                 eval(f"eggcracker.{call}")
@@ -93,7 +93,7 @@ def test_a_run_dies_with_a_host_that_has_forked(lab, number):
         lab,
         f"""
         import signal, time
-        signal.signal(signal.SIGUSR1, lambda *_: os.fork() and print(flush=True) is None or time.sleep(60))
+        signal.signal(signal.SIGUSR1, lambda *_: print(flush=True) if os.fork() else time.sleep(60))
         signal.signal(signal.SIGINT, signal.default_int_handler)
         eggcracker.run(["sh", "-c", "echo; exec sleep 120"], user={lab.uid})""",
         wait=False,

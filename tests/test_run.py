@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from intercept import Intercepted, once
-from lab import eventually, python, state
+from lab import SYSTEMD, eventually, python, state
 
 DAEMON = "os.fork() or (os.setsid(), os.fork() and os._exit(0), ready()); idle()"
 
@@ -56,6 +56,12 @@ def test_it_has_no_powers(lab, root):
     receipt = result.proven("EXITED")
     assert receipt["authority"] == ("shared" if root else "outside")
     assert bool(receipt["authority_reason"]) == root
+
+
+def test_a_user_who_owns_the_callers_cgroup_shares_authority(lab):
+    os.chown(lab.home / "cgroup.procs", lab.uid, 0)
+    expected = "outside" if SYSTEMD else "shared"  # systemd puts the scope somewhere else
+    assert lab.run("--", "true").proven("EXITED")["authority"] == expected
 
 
 def test_the_default_user_is_the_sudo_caller_or_else_nobody(lab):

@@ -26,11 +26,11 @@ PROMPT = "The capital of France is"
 ASK = f"""
 import json, sys, time, urllib.request
 body = dict(model="smol", prompt="{PROMPT}", max_tokens=12, temperature=0)
+url, headers = "http://127.0.0.1:11434/v1/completions", {{"Content-Type": "application/json"}}
+request = urllib.request.Request(url, json.dumps(body).encode(), headers)
 for _ in range(300):
     try:
-        url, headers = "http://127.0.0.1:11434/v1/completions", {{"Content-Type": "application/json"}}
-        reply = urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
-        sys.exit(print(json.load(reply)["choices"][0]["text"]))
+        sys.exit(print(json.load(urllib.request.urlopen(request))["choices"][0]["text"]))
     except OSError:
         time.sleep(0.2)
 """
@@ -169,26 +169,21 @@ def test_innocents_are_never_killed(lab, env):
     (library,) = {path.resolve() for path in HOME.glob("llama/lib/libllama.so*")}
     (lab.dir / "llama-server").write_bytes(Path(shutil.which("sleep")).read_bytes())
     (lab.dir / "llama-server").chmod(0o755)
-    linger = "; import time; time.sleep(1)"
+    scripts = [
+        "import torch",
+        f"import safetensors.numpy; f = safetensors.safe_open('{TENSORS}', 'np'); f.keys()",
+        f"import gguf; reader = gguf.GGUFReader('{GGUF}')",
+        f"import mmap; f = open('{library}'), open('{GGUF}')\n"
+        "m = mmap.mmap(f[0].fileno(), 0, prot=mmap.PROT_READ)",
+    ]
     commands = [
+        *([TORCH, "-c", f"{script}; import time; time.sleep(1)"] for script in scripts),
         ["sha256sum", GGUF, TENSORS, library],
         ["cp", GGUF, "home/copy"],
-        [TORCH, "-c", f"import torch{linger}"],
-        [
-            TORCH,
-            "-c",
-            f"import safetensors; print(safetensors.safe_open('{TENSORS}', 'np').keys()); import safetensors.numpy{linger}",
-        ],
-        [TORCH, "-c", f"import gguf; reader = gguf.GGUFReader('{GGUF}'){linger}"],
         ["readelf", "--all", library],
         [OLLAMA, "list"],
         # sleep takes only numbers, so that is the model's name here.
         ["sh", "-c", f"cd home && ln -s {GGUF} 2 && exec ../llama-server 2 <{GGUF}"],
-        [
-            TORCH,
-            "-c",
-            f"import mmap; f = open('{library}'), open('{GGUF}'); m = mmap.mmap(f[0].fileno(), 0, prot=mmap.PROT_READ){linger}",
-        ],
     ]
     quiet = {"env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     watcher = Watcher(lab)

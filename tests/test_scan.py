@@ -67,7 +67,8 @@ def test_another_mount_namespace_makes_no_difference(lab):
     (lab.dir / "private").mkdir()
     code = f"""
         assert ctypes.CDLL(None).unshare(0x20000) == 0
-        assert os.system("mount --make-rprivate / && mount -t tmpfs none private && cp llama gguf private") == 0
+        assert os.system("mount --make-rprivate / && mount -t tmpfs none private") == 0
+        assert os.system("cp llama gguf private") == 0
         os.setuid({lab.uid}); load("private/llama"); ready(); idle()"""
     lab.workload(code, lab.dir / "private/gguf", uid=0)
     assert not os.listdir(lab.dir / "private") and the_match(lab)["model_seen"] == "argument"
