@@ -1357,7 +1357,7 @@ def _kill_match(match: _Json, top: _Process, dry_run: bool) -> _Json:
     try:
         with _attempting("watch", "unapproved", f"The workload of {top.pid}", dry_run) as attempt:
             attempt.receipt.update(profile=match.pop("profile"), evidence=match)
-            source = _named_cgroup(attempt.undo, run) if (run := match.pop("cgroup")) else None
+            source = _named_cgroup(attempt.undo, name) if (name := match.pop("cgroup")) else None
             if not attempt.hold(top.pid, lambda pid: _require_fair_game(pid) and not top.exited()):
                 raise Refused("the workload has just ended; nothing to do", "no_such_process")
             attempt.seize("", source, None)
@@ -1441,7 +1441,7 @@ def _carry_out(verb: str, options: _Json) -> Iterable[_Json]:
     if "cgroup" in options:
         return [kill_cgroup(options.pop("cgroup"), **options)]
     functions: _Json = {"kill": kill_tree, "run": run, "--preflight-only": preflight}
-    return [functions.get(verb, probe)(**options)]
+    return [probe() if verb.startswith("--i-understand") else functions[verb](**options)]
 
 
 def _say(stream: Any, text: str) -> bool:

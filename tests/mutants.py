@@ -133,7 +133,8 @@ def invariants():
 def is_caught(tests, old, new):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(ROOT / "tests", Path(folder, "tests"))
-        shutil.copy(ROOT / "pyproject.toml", folder)
+        for name in ("pyproject.toml", "SPEC.md"):
+            shutil.copy(ROOT / name, folder)
         Path(folder, SCRIPT.name).write_text(source := SCRIPT.read_text().replace(old, new))
         compile(source, "mutant", "exec")
         private = ["unshare", "--pid", "--net", "--fork", "--kill-child", "--mount-proc"]
