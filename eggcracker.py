@@ -23,7 +23,6 @@ import select
 import shutil
 import signal
 import socket
-import stat
 import struct
 import subprocess
 import sys
@@ -398,15 +397,16 @@ def _digest(path: str) -> str:
     return digest.hexdigest()
 
 
-def _source_commit() -> str | None:
-    here = os.path.dirname(__file__) or "."
+@functools.cache  # a watch goes on with this code after its file is replaced
+def _source() -> _Json:
+    here, commit = os.path.dirname(__file__) or ".", None
     with suppress(OSError, IndexError):
         if '\nname = "eggcracker"\n' in _read(f"{here}/pyproject.toml"):
             ref = _read(f"{here}/.git/HEAD").split()[-1]
             file = ref if os.path.exists(f"{here}/.git/{ref}") else "packed-refs"
             text = _read(f"{here}/.git/{file}") if "/" in ref else ref
-            return str(re.findall(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(ref)})?$", text)[0])
-    return None
+            commit = re.findall(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(ref)})?$", text)[0]
+    return {"source_sha256": _digest(__file__), "source_commit": commit}
 
 
 def _sync_folder(path: str) -> None:
@@ -435,14 +435,6 @@ def _spawn(undo: ExitStack, role: Callable[[_Link], object], *keep: int) -> tupl
     child = _Process(undo, pid)
     undo.callback(child.signal, signal.SIGKILL)
     return child, link
-
-
-def _gone(directory: str, remove: bool = True) -> bool:
-    """Try to remove a cgroup and those below it, and see whether it is gone."""
-    for folder, _, _ in os.walk(directory, topdown=False) if remove else ():
-        with suppress(OSError):
-            os.rmdir(folder)
-    return not os.path.exists(directory)
 
 
 class _Attempt(_Kill):
@@ -475,6 +467,13 @@ class _Attempt(_Kill):
         """The owned cgroup is where systemd has put the keeper, or else below the caller's own."""
         return _cgroup_of(keeper).partition(self.unit)[0] + self.unit
 
+    def gone(self, directory: str, remove: bool = True) -> bool:
+        """Try to remove a cgroup and those below it, and see whether it is gone."""
+        for folder, _, _ in os.walk(directory, topdown=False) if remove else ():
+            with suppress(OSError):
+                os.rmdir(folder)
+        return not os.path.exists(directory)
+
     def keep(self, link: _Link) -> None:
         """The keeper. It answers pings as the canary, and its leaf stops systemd from deleting the
         scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
@@ -484,13 +483,13 @@ class _Attempt(_Kill):
                 if not link.send(link.recv(16)):
                     break
         owned = _hierarchy() + self.locate(os.getpid())
-        while not (_gone(f"{owned}/target") and _gone(self.twin)):
+        while not (self.gone(f"{owned}/target") and self.gone(self.twin)):
             with suppress(OSError):
                 _write(f"{owned}/target/cgroup.kill", 1)
             time.sleep(0.02)
-        if not _systemd_bus() and not _gone(owned):
+        if not _systemd_bus() and not self.gone(owned):
             _write(f"{os.path.dirname(owned)}/cgroup.procs", 0)
-            _wait(lambda: _gone(owned))
+            _wait(lambda: self.gone(owned))
 
     def record(self, phase: str | None) -> None:
         """Add a phase to the journal, or with None the receipt."""
@@ -509,11 +508,10 @@ class _Attempt(_Kill):
             return self.link.recv(16) == token
         return False
 
-    def start_scope(self, pids: list[int], limits: dict[str, int]) -> None:
+    def start_scope(self, pids: list[int], limits: Sequence[str]) -> None:
         """systemd places the processes itself, since from an ssh login we have no right to."""
-        settings = [f"PIDs au {len(pids)} {' '.join(map(str, pids))}", "Delegate b true"]
+        settings = [f"PIDs au {len(pids)} {' '.join(map(str, pids))}", "Delegate b true", *limits]
         settings += ["CollectMode s inactive-or-failed", "TimeoutStopUSec t 2000000"]
-        settings += [f"{name} t {value}" for name, value in limits.items()]
         call = f"""busctl --address=unix:path={_systemd_bus()} call org.freedesktop.systemd1
             /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
             ssa(sv)a(sa(sv)) {self.unit[1:]} fail {len(settings)} {" ".join(settings)} 0"""
@@ -521,7 +519,7 @@ class _Attempt(_Kill):
         if reply.returncode or not _wait(lambda: all(self.unit in _cgroup_of(p) for p in pids)):
             raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
 
-    def own(self, child: _Process | None = None, **limits: int) -> _Cgroup:
+    def own(self, child: _Process | None = None, *limits: str) -> _Cgroup:
         """Make a fresh cgroup with the keeper in one leaf, and return the other: the target."""
         if _systemd_bus():
             self.start_scope([each.pid for each in (self.keeper, child) if each], limits)
@@ -543,7 +541,7 @@ class _Attempt(_Kill):
         self.keeper.signal(signal.SIGKILL)
         remove = not _systemd_bus()  # systemd must remove its scope, or it may keep the unit
         patience = 0 if self.receipt["root_populated"] else _PATIENCE
-        if not _wait(lambda: _gone(self.twin) and _gone(self.owned, remove), patience):
+        if not _wait(lambda: self.gone(self.twin) and self.gone(self.owned, remove), patience):
             raise Unproven(f"the cgroup {self.unit} is left; empty and rmdir it", "cleanup_failed")
 
     def commit(self, phase: str) -> None:
@@ -573,6 +571,26 @@ class _Attempt(_Kill):
         seen = f"{self.target} is gone: its cgroup read populated 0 and the canary answered"
         self.receipt.update(result="TERMINATED", conclusion=f"{seen}; {self.caveat}.")
         self.record("empty")
+
+    def open_cgroup(self, path: str) -> _Cgroup:
+        """Open a cgroup given as a directory, or as /proc/PID/cgroup names it, unless refused."""
+        top, given = _hierarchy(), path.removeprefix("0::")
+        directory = os.path.abspath(given)
+        if os.path.isabs(given) and not f"{directory}/".startswith(f"{top}/"):
+            directory = os.path.normpath(top + directory)
+        if directory == top:
+            raise Refused("that is the root cgroup; name one below it", "protected")
+        inside = given and directory.startswith(f"{top}/") and not os.path.ismount(directory)
+        if not (inside and os.path.isdir(directory) and os.path.realpath(directory) == directory):
+            raise Refused(f"{path!r} is no cgroup; name one in {top}, no symlink", "bad_cgroup")
+        cgroup = _Cgroup(self.undo, directory.removeprefix(top))
+        if _read("cgroup.type", cgroup.fd) == "threaded\n":
+            raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
+        if os.getpid() in (members := cgroup.members()):
+            raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
+        if members & {0, 1}:  # 0 stands for a process that our PID namespace cannot see
+            raise Refused("that cgroup holds init or unseen processes; name another", "protected")
+        return cgroup
 
     def seize(self, origin: str, source: _Cgroup | None, journal: str | None) -> None:
         """Bring running processes from the cgroup named origin to the owned one, and kill them."""
@@ -621,11 +639,10 @@ def _attempting(mode: str, trigger: Any, target: str, dry_run: bool = False) -> 
     """Check the host, run the block, clean up, and raise unless every step succeeded."""
     receipt = dict.fromkeys(_RECEIPT_KEYS.split())
     receipt.update(schema="eggcracker.receipt.v1", mode=mode, trigger=trigger)
-    receipt["time"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     attempt, error = _Attempt(receipt, dry_run), None
     attempt.target = _brief(target)
     try:
-        receipt.update(source_sha256=_digest(__file__), source_commit=_source_commit())
+        receipt.update(_source(), time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
         preflight()
         yield attempt
     except BaseException as caught:
@@ -699,31 +716,10 @@ def kill_tree(pid: int, *, dry_run: bool = False, journal: str | None = None) ->
     return attempt.receipt
 
 
-def _named_cgroup(undo: ExitStack, path: str) -> _Cgroup:
-    """Open a cgroup given as a directory, or as /proc/PID/cgroup names it, if it is fair game."""
-    top, given = _hierarchy(), path.removeprefix("0::")
-    directory = os.path.abspath(given)
-    if os.path.isabs(given) and not f"{directory}/".startswith(f"{top}/"):
-        directory = os.path.normpath(top + directory)
-    if directory == top:
-        raise Refused("that is the root cgroup; name one below it", "protected")
-    inside = given and directory.startswith(f"{top}/") and os.path.realpath(directory) == directory
-    if not (inside and os.path.isdir(directory) and not os.path.ismount(directory)):
-        raise Refused(f"{path!r} is no cgroup; name one under {top}, not a symlink", "bad_cgroup")
-    cgroup = _Cgroup(undo, directory.removeprefix(top))
-    if _read("cgroup.type", cgroup.fd) == "threaded\n":
-        raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
-    if os.getpid() in (members := cgroup.members()):
-        raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
-    if members & {0, 1}:  # 0 stands for a process that our PID namespace cannot see
-        raise Refused("that cgroup holds init or unseen processes; name another", "protected")
-    return cgroup
-
-
 def kill_cgroup(path: str, *, dry_run: bool = False, journal: str | None = None) -> _Json:
     """Kill all that is in a cgroup and below it, and prove it. The directory stays."""
     with _attempting("kill", "operator", f"All in the cgroup {path}", dry_run) as attempt:
-        source = _named_cgroup(attempt.undo, os.fspath(path))
+        source = attempt.open_cgroup(os.fspath(path))
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
         if dry_run or re.search(r"\.(service|scope|slice|socket)(/|$)", source.name):
@@ -738,8 +734,6 @@ def kill_cgroup(path: str, *, dry_run: bool = False, journal: str | None = None)
 
 
 # ==== 3 Launch: the admission gate and the offline boundary =======================================
-
-_PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmpv6"}
 
 
 def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
@@ -788,7 +782,7 @@ def _tripped(tuns: list[int], receipt: _Json) -> bool:
             continue
         port = f":{int.from_bytes(payload[2:4], 'big')}" if protocol in (6, 17) else ""
         receipt.update(trigger="network", network_destination=host + port)
-        receipt["network_protocol"] = _PROTOCOLS.get(protocol, str(protocol))
+        receipt["network_protocol"] = {6: "tcp", 17: "udp"}.get(protocol, f"ip:{protocol}")
         receipt["hint"] = "the command tried to use the network; --allow-network permits that"
         return True
     return False
@@ -838,9 +832,9 @@ def _require_nproc_room(tasks: int) -> None:
     sample = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
     if not sample:
         raise Refused("/proc/loadavg is not the kernel's; run without --tasks", "task_limit")
-    for limit in resource.getrlimit(resource.RLIMIT_NPROC):
-        if limit != resource.RLIM_INFINITY and limit <= int(sample[1]) + tasks:
-            raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
+    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)  # the soft one is the lower
+    if limit != resource.RLIM_INFINITY and limit <= int(sample[1]) + tasks:
+        raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
 
 
 def _interrupt_fd(undo: ExitStack) -> int:
@@ -858,10 +852,10 @@ class _Supervisor:
         self.tuns = [_closing(attempt.undo, fd) for fd in fds]
         if word != b"ready" or not (fds or launch.online):
             raise Refused(f"cannot confine it: {word.decode()}; see --preflight-only", "admission")
-        limits = {"TasksMax": tasks + 1} if tasks else {}  # the scope also counts the keeper
+        limits = [f"TasksMax t {tasks + 1}"] if tasks else []  # the scope also counts the keeper
         if seconds:  # in case we and the keeper both die
-            limits["RuntimeMaxUSec"] = int((seconds + 3) * 10**6)
-        self.cgroup = attempt.own(self.child, **limits)
+            limits.append(f"RuntimeMaxUSec t {int((seconds + 3) * 10**6)}")
+        self.cgroup = attempt.own(self.child, *limits)
         self.counter = self.limit_tasks(attempt, tasks) if tasks else None
         status, alone = _status(self.child.pid), self.cgroup.members() == {self.child.pid}
         identity = set(status["Uid"].split()), status["NoNewPrivs"], int(status["CapPrm"], 16)
@@ -897,7 +891,7 @@ class _Supervisor:
         if self.tasks:
             _require_nproc_room(self.tasks)
         attempt.commit("released")
-        once = struct.pack("4l", 0, 0, *divmod(int(self.seconds * 10**9), 10**9))
+        once = struct.pack("4l", 0, 0, *divmod(-int(self.seconds // -1e-9), 10**9))  # rounded up
         _libc("timerfd_settime", timer, 0, once, None)
         attempt.released = True
         self.link.send(b"go")
@@ -917,10 +911,11 @@ class _Supervisor:
         attempt.finish(self.cgroup, members)
         if self.counter:
             receipt["tasks_limit_hit"] = _read(f"{self.counter}/pids.events").split()[1] != "0"
-        if word := self.link.recv(512).decode():
-            attempt.released, attempt.started = False, None  # exec failed, so nothing ever ran
-            code = "not_found" if word.startswith("[Errno 2]") else "not_executable"
-            raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
+        with suppress(ConnectionResetError):  # killed before it had read "go"
+            if word := self.link.recv(512).decode():
+                attempt.released, attempt.started = False, None  # exec failed, so nothing ran
+                code = "not_found" if word.startswith("[Errno 2]") else "not_executable"
+                raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
         if exited and not _tripped(self.tuns, receipt):  # a leftover may have had a last word
@@ -950,15 +945,14 @@ _PROFILES = {
     "content.safetensors-pytorch": ("safetensors", {"pytorch"}),
 }
 _MOST = 4 << 20  # bytes parsed or searched at a time
-_Known = dict[str, set[str]]  # the runtimes in each mapped file; good for one pass only
 
 
 def _examine(path: str, parse: Callable[..., Any], *more: str) -> Any:
-    """Parse a regular file. O_PATH finds out what it is without opening a FIFO or a device."""
+    """Parse a regular file. A FIFO or device has no size, which O_PATH shows without opening it."""
     with _IF_GONE, ExitStack() as undo:
-        info = os.fstat(handle := _closing(undo, os.open(path, os.O_PATH)))
-        if stat.S_ISREG(info.st_mode) and info.st_size:  # /proc/kmsg is regular, but has no size
-            return parse(_closing(undo, os.open(f"/proc/self/fd/{handle}", os.O_NONBLOCK)), *more)
+        held = f"/proc/self/fd/{_closing(undo, os.open(path, os.O_PATH))}"
+        if os.path.getsize(held) and not os.path.isdir(held):  # /proc/kmsg has no size either
+            return parse(_closing(undo, os.open(held, os.O_RDONLY | os.O_NONBLOCK)), *more)
     return {}
 
 
@@ -986,8 +980,8 @@ def _runtimes_in(fd: int) -> set[str]:
     """Read a 64-bit ELF as the loader does, without section headers. A damaged one is nothing."""
 
     def read(address: int, size: int) -> bytes:
-        offset = next(at + address - to for _, _, at, to, n in loaded if to <= address < to + n)
-        return os.pread(fd, min(size, _MOST), offset)
+        _, _, offset, start, _ = next(row for row in loaded if 0 <= address - row[3] < row[4])
+        return os.pread(fd, min(size, _MOST), offset + address - start)
 
     def defines(name: bytes) -> bool:
         code = functools.reduce(lambda code, byte: (code * 33 + byte) % 2**32, name, 5381)
@@ -1023,13 +1017,14 @@ def _mapped(pid: int, maps: str, execute: str) -> dict[str, str]:
     return {file: f"/proc/{pid}/map_files/{start}-{end}" for start, end, file in rows}
 
 
-def _runtimes(pid: int, known: _Known) -> set[str]:
-    """The runtimes that a process has mapped executable."""
+def _runtimes(pid: int, known: _Json) -> set[str]:
+    """The runtimes that a process has mapped executable. `known` caches files for one pass."""
     maps = _read(f"/proc/{pid}/maps") or _read(f"/proc/{(pid := _live_thread(pid))}/maps")
     files = re.findall(r"x[ps] \S+ (\S+ [1-9].*)", maps)
-    for file, path in _mapped(pid, maps, "x").items() if set(files) - known.keys() else ():
-        if file not in known and isinstance(found := _examine(path, _runtimes_in), set):
-            known[file] = found
+    if unknown := set(files) - known.keys():
+        for file, path in _mapped(pid, maps, "x").items():
+            if file in unknown and isinstance(found := _examine(path, _runtimes_in), set):
+                known[file] = found
     return {name for file in files for name in known.get(file, ())}
 
 
@@ -1051,7 +1046,7 @@ def _models(pid: int) -> dict[str, _Json]:
     return models
 
 
-def _recognise(pid: int, opened: _Json, permitted: list[str], known: _Known) -> _Json:
+def _recognise(pid: int, opened: _Json, permitted: list[str], known: _Json) -> _Json:
     """A process's runtimes, its profile if it has a model too, and the top of its workload."""
     runtimes, models, match = _runtimes(pid, known), {**opened, **_models(pid)}, _Json()
     for identity in sorted(models, key=permitted.__contains__):  # an unapproved model comes first
@@ -1073,16 +1068,11 @@ _MARK = "trusted.eggcracker"  # only root can set it on a cgroup, and it dies wi
 _PSEUDO = {"proc", "sysfs", "cgroup", "cgroup2", "devpts", "autofs", "nsfs", "tracefs", "debugfs"}
 
 
-def _require_fixed(path: str, uid: int | None = None, above: bool = False) -> None:
-    """Refuse a path that this user, or with None anyone but root, could change or redirect."""
-    info, parent = os.lstat(path), os.path.dirname(path)
-    if link := stat.S_ISLNK(info.st_mode):
-        _require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
-    shared = info.st_mode & 0o022 and not link and not (above and info.st_mode & stat.S_ISVTX)
-    if shared or (info.st_uid != 0 if uid is None else info.st_uid == uid):
-        raise Refused(f"{path} can be replaced; chown root and chmod go-w it", "replaceable")
-    if parent != path:
-        _require_fixed(parent, uid, above=True)
+def _outcome(kill: Callable[..., _Json], *arguments: Any) -> _Json:
+    try:
+        return kill(*arguments)
+    except _Failure as failure:
+        return failure.receipt
 
 
 class _Approvals:
@@ -1098,6 +1088,17 @@ class _Approvals:
             raise Refused(f"{name!r} is no name; use letters, digits, _, . and -", "bad_value")
         return f"{self.folder}/{name}.json"
 
+    def require_fixed(self, path: str, uid: int | None = None, above: bool = False) -> None:
+        """Refuse a path that this user, or with None anyone but root, could change or redirect."""
+        mode, parent = (info := os.lstat(path)).st_mode, os.path.dirname(path)
+        if link := os.path.islink(path):
+            self.require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
+        shared = not link and mode & 0o022 and not (above and mode & 0o1000)  # unless sticky
+        if shared or (info.st_uid != 0 if uid is None else info.st_uid == uid):
+            raise Refused(f"{path} can be replaced; chown root and chmod go-w it", "replaceable")
+        if parent != path:
+            self.require_fixed(parent, uid, above=True)
+
     def bind(self, launch: _Launch, models: Iterable[str]) -> _Json:
         """All that an approval binds. Any named file that is not a model might be a script."""
         bound: _Json = {"uid": launch.account.pw_uid, "arguments": launch.argv, "env": launch.env}
@@ -1110,7 +1111,7 @@ class _Approvals:
         programs = [launch.executable, *re.findall(r"^#!\s*(\S+)", head)]
         for path in filter(os.path.isfile, programs + _named(launch.argv)):
             if (real := os.path.realpath(path)) not in bound["models"]:
-                _require_fixed(os.path.join(os.getcwd(), path), launch.account.pw_uid)
+                self.require_fixed(os.path.join(os.getcwd(), path), launch.account.pw_uid)
                 bound["executable" if path in programs else "files"][real] = _digest(path)
         return bound
 
@@ -1120,8 +1121,8 @@ class _Approvals:
 
     def load(self, name: str) -> _Json:
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            _require_fixed(self.folder)
-            _require_fixed(self.path(name))
+            self.require_fixed(self.folder)
+            self.require_fixed(self.path(name))
             record: _Json = _examine(self.path(name), lambda fd: json.loads(os.read(fd, _MOST)))
             if record == self.record(name, record["binding"]):
                 return record
@@ -1143,7 +1144,7 @@ class _Approvals:
             raise Refused(f"{name} is approved already; revoke it first", "approval")
         record = self.record(name, self.bind(_Launch(**launch), model))
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        _require_fixed(self.folder)
+        self.require_fixed(self.folder)
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(json.dumps(record, indent=2), file=draft, flush=True)
             os.fsync(draft.fileno())
@@ -1156,8 +1157,11 @@ class _Approvals:
             raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
         os.unlink(path)
         runs = [each for each, _, _ in os.walk(_hierarchy()) if self.mark(each).get("path") == path]
+        kills = [_outcome(kill_cgroup, each) for each in runs]
         _sync_folder(path)
-        return {"result": "REVOKED", "name": name, "kills": [kill_cgroup(each) for each in runs]}
+        if any(kill["result"] != "TERMINATED" for kill in kills):
+            raise Unproven("revoked, but a run may be alive; see `kills`", "approval", kills=kills)
+        return {"result": "REVOKED", "name": name, "kills": kills}
 
     def check(self, name: str, launch: _Launch) -> _Json:
         """Compare a launch with its approval, and return the mark for its cgroup."""
@@ -1197,7 +1201,7 @@ def run(
     """Run a command, offline unless allowed, and prove that nothing outlived it."""
     with _attempting("run", None, "The command's tree") as attempt:
         attempt.caveat = "this does not show what it did, or had others do, while it ran"
-        span = re.fullmatch(r"(\d{1,9}(?:\.\d{0,20})?|\.\d{1,20})([smhd]?)", str(timeout or 0))
+        span = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)([smhd]?)", str(timeout or 0))
         if not span or not (tasks is None or 0 < tasks < 2**22):
             raise Refused(f"{tasks if span else timeout!r} is no limit; see --help", "bad_value")
         seconds = float(span[1]) * {"m": 60, "h": 3600, "d": 86400}.get(span[2], 1)
@@ -1256,21 +1260,22 @@ class _Observer:
                 (worker := threading.Thread(target=drain)).start()
             before = current
 
-    def inspect(self, pid: int, known: _Known) -> None:
-        if not self.in_scope(pid) or not _runtimes(pid, known):
-            return
-        with ExitStack() as undo:
-            process = _Process(undo, pid)  # the rest counts only if this is still alive afterwards
-            run = "".join(re.findall(r"^.*?/eggcracker-\w+\.scope/target", _cgroup_of(pid)))
-            opened = self.opened.get((pid, _stat(pid, _STARTED)), {})
-            found = _recognise(pid, opened, self.approvals.permitted(_hierarchy() + run), known)
-            top = _Process(undo, found["top_pid"])
-            if top.pid in _lineage(pid) and self.in_scope(pid) and not process.exited():
-                event = "matches" if "profile" in found else "partial"
-                self.send(event, top.fd, **found, cgroup=run or None)
+    def inspect(self, pid: int, known: _Json) -> None:
+        for _ in range(3):  # an ancestor that exits meanwhile spoils a look
+            with _IF_GONE, ExitStack() as undo:
+                if not self.in_scope(pid) or not _runtimes(pid, known):
+                    return
+                process = _Process(undo, pid)  # the rest counts only if this is alive afterwards
+                run = "".join(re.findall(r"^.*?/eggcracker-[^/]+/target(?=/|$)", _cgroup_of(pid)))
+                opened = self.opened.get((pid, _stat(pid, _STARTED)), {})
+                found = _recognise(pid, opened, self.approvals.permitted(_hierarchy() + run), known)
+                top = _Process(undo, found["top_pid"])
+                if top.pid in _lineage(pid) and self.in_scope(pid) and not process.exited():
+                    event = "matches" if "profile" in found else "partial"
+                    return self.send(event, top.fd, **found, cgroup=run or None)
 
     def sweep(self) -> None:
-        known: _Known = {}
+        known: _Json = {}
         items = ({"pid": pid} for pid in _pids() if pid not in self.hung)
         self.each(items, lambda item: self.inspect(item["pid"], known))
         for life in [life for life in list(self.opened) if not os.path.exists(f"/proc/{life[0]}")]:
@@ -1304,8 +1309,8 @@ class _Observer:
         listener, how, period = threading.current_thread(), "fanotify and sweeps", 15
         try:
             self.opens = _libc("fanotify_init", _FANOTIFY, os.O_RDONLY | os.O_NONBLOCK)
-            listener = threading.Thread(target=self.each, args=(iter(dict, None), self.next_open))
-            listener.start()
+            blanks: Any = iter(dict, None)  # endless; next_open fills in whose file it reads
+            (listener := threading.Thread(target=self.each, args=(blanks, self.next_open))).start()
         except OSError as error:
             self.opens, how, period = -1, f"sweeps only, so short loads are missed: {error}", 1
         mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
@@ -1354,30 +1359,27 @@ def scan(users: Iterable[str | int] = (), *, state_dir: str = _STATE_DIR) -> _Js
 
 
 def _kill_match(match: _Json, top: _Process, dry_run: bool) -> _Json:
-    try:
-        with _attempting("watch", "unapproved", f"The workload of {top.pid}", dry_run) as attempt:
-            attempt.receipt.update(profile=match.pop("profile"), evidence=match)
-            source = _named_cgroup(attempt.undo, name) if (name := match.pop("cgroup")) else None
-            if not attempt.hold(top.pid, lambda pid: _require_fair_game(pid) and not top.exited()):
-                raise Refused("the workload has just ended; nothing to do", "no_such_process")
-            attempt.seize("", source, None)
-        return attempt.receipt
-    except _Failure as failure:
-        return failure.receipt
+    with _attempting("watch", "unapproved", f"The workload of pid {top.pid}", dry_run) as attempt:
+        attempt.receipt.update(profile=match.pop("profile"), evidence=match)
+        source = attempt.open_cgroup(name) if (name := match.pop("cgroup")) else None
+        if not attempt.hold(top.pid, lambda pid: _require_fair_game(pid) and not top.exited()):
+            raise Refused("the workload has just ended; nothing to do", "no_such_process")
+        attempt.seize("", source, None)
+    return attempt.receipt
 
 
 def _watch(users: Any, dry_run: bool = False, state_dir: str = _STATE_DIR) -> Iterator[_Json]:
     preflight()
     reported: set[int] = set()  # and still alive, after a dry run or a failed kill
     for event, found, top in _observe(users, _Approvals(state_dir), _Observer.watch):
-        if address := os.environ.get("NOTIFY_SOCKET"):  # the watchdog, fed while the observer talks
+        if address := re.sub("^@", "\0", os.environ.get("NOTIFY_SOCKET", "")):
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-                systemd.sendto(b"READY=1\nWATCHDOG=1", re.sub("^@", "\0", address))
+                systemd.sendto(b"READY=1" if event == "start" else b"WATCHDOG=1", address)
         reported = {pid for pid in reported if os.path.exists(f"/proc/{pid}")}
         if event in ("start", "uninspected", "overflow"):
-            yield {"event": event, **found}
+            yield {"event": event, **found, **(_source() if event == "start" else {})}
         if found.get("approved") is False and top.pid not in reported and not top.exited():
-            yield (receipt := _kill_match(found, top, dry_run))
+            yield (receipt := _outcome(_kill_match, found, top, dry_run))
             reported.update(receipt.get("pids", ()))
 
 
@@ -1397,7 +1399,6 @@ _USAGE = """usage:
   eggcracker approvals [--state-dir DIR]
 
 examples (SPEC.md is the manual):
-  sudo eggcracker kill --pid 4242                 # kill a process tree, and prove it
   sudo eggcracker run --timeout 10m -- make -j4   # run offline; nothing outlives it
   sudo eggcracker watch --user alice --dry-run    # report AI workloads as they load"""
 _FORMS = dict(re.findall(r"(?m)^  eggcracker (\S+)(.*(?:\n {6}.*)?)", _USAGE))
@@ -1467,7 +1468,7 @@ def _report(verb: str, receipt: _Json, reason: object) -> int:
 
 def _main(words: list[str]) -> int:
     own = words[: words.index("--")] if "--" in words else words
-    if not words or {"-h", "--help", "--version"} & {*own}:
+    if not words or {"-h", "--help", "--version"} & {*own[: 2 if "run" in own else None]}:
         _say(sys.stdout, f"eggcracker {__version__}" if "--version" in own else _USAGE)
         return 0 if words else 2
     try:
@@ -1479,14 +1480,14 @@ def _main(words: list[str]) -> int:
         return 125 if verb == "run" else 2
     for number in (signal.SIGINT, signal.SIGCHLD):  # no traceback, and no lost status
         signal.signal(number, signal.SIG_DFL)
-    if verb not in ("scan", "approve"):  # nothing may cut a kill short, or suspend a deadline
-        heeded = {each for each in _INTERRUPTS if signal.getsignal(each) != signal.SIG_IGN}
-        signal.pthread_sigmask(signal.SIG_BLOCK, {*heeded, signal.SIGTSTP, signal.SIGTTOU})
+    # Nothing may cut a kill short or suspend a deadline. A SIGHUP that nohup ignores stays so.
+    blocked = signal.valid_signals() - ({1} if signal.getsignal(1) == signal.SIG_IGN else set())
+    signal.pthread_sigmask(signal.SIG_SETMASK, () if verb in ("scan", "approve") else blocked)
     try:
         statuses = {_report(verb, each, each.get("reason")) for each in _carry_out(verb, options)}
         return 0 if verb == "watch" else statuses.pop()
     except Exception as error:
-        failure = error if isinstance(error, _Failure) else _explain(error)
+        failure = error if isinstance(error, _Failure) else _explain(error, Unproven)
         return _report(verb, failure.receipt, failure)
 
 

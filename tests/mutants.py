@@ -23,7 +23,7 @@ MUTANTS = {
     ],
     2: [('if survivors or seen["root_populated"]:', "if False:")],
     3: [('if not seen["canary_survived"]:', "if False:")],
-    4: [("_gone(self.twin) and _gone(self.owned, remove), patience", "True")],
+    4: [("self.gone(self.twin) and self.gone(self.owned, remove), patience", "True")],
     5: [
         ("if belongs(pid) and not process.exited():", "if True:"),
         ("self.misplaced = not process.signal(0) and", "self.misplaced = False and"),
@@ -56,7 +56,7 @@ MUTANTS = {
         ("attempt.held.values() if attempt.started or attempt.released else ()", "()"),
         ("acted = self.started or self.released", "acted = False"),
     ],
-    13: [("{*heeded, signal.SIGTSTP", "{signal.SIGTSTP")],
+    13: [("else blocked)", "else blocked - {15})")],
     14: [
         ('_write(f"{owned}/target/cgroup.kill", 1)', "return"),
         ("*endings, attempt.keeper.fd]", "*endings]"),
@@ -87,7 +87,7 @@ MUTANTS = {
         ('!= f"{tasks}\\n1\\n"', "is None"),
         ("_require_nproc_room(self.tasks)", "pass"),
     ],
-    20: [("*heeded, signal.SIGTSTP,", "*heeded,"), ("os.setsid()", "pass")],
+    20: [("else blocked)", "else blocked - {signal.SIGTSTP})"), ("os.setsid()", "pass")],
     21: [
         ("if _tripped(self.tuns, attempt.receipt):", "if _tripped(self.tuns, {}) is None:"),
         ("if exited and not _tripped(self.tuns, receipt):", "if exited:"),
@@ -101,21 +101,21 @@ MUTANTS = {
     ],
     23: [
         ("min(size, _MOST), offset", "size, offset"),
-        ("stat.S_ISREG(info.st_mode) and info.st_size:", "True:"),
+        ("os.path.getsize(held) and not os.path.isdir(held):", "True:"),
     ],
     24: [("not self.uids or _uid(pid) in self.uids", "True")],
     25: [("and _uid(up) == uid and", "and"), ("_runtimes(up, known) & runtimes:", "True:")],
     26: [("{**opened, **_models(pid)}", "_models(pid)"), ("time.monotonic() + 0.1)", "self.due)")],
-    27: [('if report["uninspected"]:', "if False:")],
+    27: [('if report["uninspected"]:', "if False:"), ("for _ in range(3):", "for _ in range(1):")],
     28: [
         ("if now[key] != approved[key]", "if False"),
-        ("_require_fixed(parent, uid, above=True)", "pass"),
+        ("self.require_fixed(parent, uid, above=True)", "pass"),
     ],
     29: [("identity in permitted,", "bool(permitted),"), (":{info.st_ctime_ns}", "")],
     30: [
         ('record == self.record(name, record["binding"])', "record"),
-        ("            _require_fixed(self.path(name))\n", ""),
-        ("[kill_cgroup(each) for each in runs]", "[]"),
+        ("            self.require_fixed(self.path(name))\n", ""),
+        ("[_outcome(kill_cgroup, each) for each in runs]", "[]"),
     ],
     31: [
         ("self.undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)", "pass"),

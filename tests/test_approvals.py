@@ -1,5 +1,6 @@
 """`approve`, `revoke`, `approvals` and `run --approval`."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 
 import pytest
 import samples
+from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, assert_proven
 from watcher import Watcher
 
@@ -155,6 +157,16 @@ def test_revoke_kills_what_is_running_even_without_a_watch(lab):
     assert_proven(kill)
     assert process.held.dead() and lab.result(process).status == 137
     assert lab.result(other, "alive").out == "alive"
+
+
+@pytest.mark.intercepts
+def test_one_failed_kill_does_not_spare_the_other_revoked_runs(lab):
+    processes = [serve(lab), launch(lab)]
+    assert processes[1].stdout.readline() == "ready\n"
+    hook = once(lambda call: call.name == "socketpair", lambda _: errno.EMFILE)
+    receipt = Intercepted(lab, hook, "revoke", "chat", *STATE).result().failed(1, "approval")
+    assert [kill["result"] for kill in receipt["kills"]] == ["REFUSED", "TERMINATED"]
+    assert sorted(lab.result(process).status for process in processes) == [0, 137]
 
 
 DAMAGE = {

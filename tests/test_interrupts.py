@@ -78,3 +78,14 @@ def test_a_run_never_outlives_its_supervisor(lab, number):
         assert result.status in ((-9,) if number == signal.SIGKILL else (143, 124))
         if number == signal.SIGTERM and result.receipt["result"] == "REFUSED":
             assert result.failed(143, "interrupted") and not result.out
+
+
+def test_no_other_signal_cuts_a_kill_short(lab):
+    def bombard(call):
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}:
+            os.kill(call.pid, number)
+
+    process = lab.workload("ready(); idle()")
+    hook = once(lambda call: call.name == "pidfd_send_signal" and call.args[1], bombard)
+    Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
+    assert hook.fired and process.held.dead()

@@ -16,9 +16,11 @@ def in_mounts(script):
 
 @pytest.mark.private
 def test_init_and_the_tools_own_ancestors(lab):
-    lab.tool("kill", "--pid", 1).failed(3, "protected")
-    lab.tool("kill", "--pid", os.getpid()).failed(3, "contains_self")
-    lab.tool(prefix=["sh", "-c", 'exec "$@" kill --pid $$', "sh"]).failed(3, "contains_self")
+    for flags in (["--dry-run"], []):
+        lab.tool("kill", *flags, "--pid", 1).failed(3, "protected")
+        lab.tool("kill", *flags, "--pid", os.getpid()).failed(3, "contains_self")
+        itself = ["sh", "-c", 'exec "$@" --pid $$', "sh"]
+        lab.tool("kill", *flags, prefix=itself).failed(3, "contains_self")
 
 
 @pytest.mark.private

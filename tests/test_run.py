@@ -51,8 +51,9 @@ def test_it_has_no_powers(lab, root):
     status, gid = status_of(result), 65534 if root else uid
     assert status["Uid"].split() == [str(uid)] * 4 and status["NoNewPrivs"] == "1"
     assert {*status["Gid"].split(), *status["Groups"].split()} == {str(gid)}
-    for name in ("CapInh", "CapPrm", "CapEff", "CapAmb", "SigBlk", "SigIgn"):
+    for name in ("CapInh", "CapPrm", "CapEff", "CapAmb", "SigBlk"):
         assert int(status[name], 16) == 0, name
+    assert int(status["SigIgn"], 16) & ~(3 << 31) == 0  # the C library keeps 32 and 33 to itself
     receipt = result.proven("EXITED")
     assert receipt["authority"] == ("shared" if root else "outside")
     assert bool(receipt["authority_reason"]) == root
@@ -147,7 +148,8 @@ def test_the_deadline(lab):
     assert time.monotonic() - started > 3.6 and all(each.dead() for each in process.tree)
 
 
-def test_a_timeout_of_zero_is_none(lab):
+def test_a_timeout_of_zero_is_none_and_a_tiny_one_is_not(lab):
+    assert lab.run("--timeout", "0.0000000001", "--", "sleep", "60").proven(status=124)
     assert lab.run("--timeout", "0", "--", "sleep", "0.1").proven("EXITED")
 
 

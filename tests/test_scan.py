@@ -8,6 +8,7 @@ import sys
 import pytest
 import samples
 from conftest import require
+from intercept import Intercepted, once
 from lab import LIBC, ROOT, eventually, state
 
 
@@ -130,6 +131,25 @@ def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     assert scan(lab).failed(1, "uninspected")["uninspected"][0]["pid"] == stuck.pid
     process = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
     assert the_match(lab)["pid"] == process.pid
+
+
+@pytest.mark.intercepts
+def test_an_ancestor_that_exits_meanwhile_hides_nothing(lab):
+    def is_climbing(call):
+        climbed.append(call.path == f"/proc/{child}/fd")
+        return any(climbed) and call.path == f"/proc/{parent.pid}"
+
+    code = "os.fork() and idle(); load('llama'); m = open('gguf'); ready()"
+    parent, climbed = lab.workload(f"{code}; print(os.getpid(), flush=True); idle()"), []
+    child = int(parent.stdout.readline())
+    hook = once(is_climbing, lambda _: parent.kill() or (parent.wait() and None))
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid).result()
+    assert hook.fired and [match["pid"] for match in result.receipt["matches"]] == [child]
+
+
+def test_an_interrupted_scan_is_not_clear(lab):
+    prefix = ["env", "--block-signal=TERM", "sh", "-c", 'kill -TERM $$; exec "$@"', "sh"]
+    assert lab.tool("scan", "--user", lab.uid, prefix=prefix).status == -15
 
 
 def test_it_needs_root(lab):

@@ -43,7 +43,7 @@ def settled(lab, *flags, **options):
 
 def test_a_model_that_is_open_for_an_instant(lab):
     watcher = settled(lab)
-    assert watcher.start == {"event": "start", "observes": "fanotify and sweeps", "problems": []}
+    assert (watcher.start["observes"], watcher.start["problems"]) == ("fanotify and sweeps", [])
     receipt = killed(watcher, lab.workload(f"os.fork() or (os.setsid(), idle()); {LOAD}"))
     assert (receipt["mode"], receipt["trigger"]) == ("watch", "unapproved")
     assert (receipt["profile"], receipt["target_processes"]) == ("content.gguf-llama", 2)
@@ -89,6 +89,19 @@ def test_the_whole_cgroup_dies_if_run_started_it(lab):
     assert lab.result(process, "\n").proven(status=137)
     assert_proven(receipt := watcher.receipt())
     assert receipt["target_processes"] == 2 and all(each.dead() for each in process.tree)
+
+
+def test_a_cgroup_named_almost_like_a_runs_is_no_shelter(lab):
+    watcher, cgroup = settled(lab), lab.work / "eggcracker-0.scope/targets"
+    cgroup.mkdir(parents=True)
+    killed(watcher, lab.workload(LOAD, cgroup=cgroup))
+    cgroup.rmdir(), cgroup.parent.rmdir()
+
+
+def test_it_goes_on_when_its_own_file_is_removed(lab):
+    watcher = Watcher(lab, tool=(tool := lab.public_tool()))
+    os.unlink(tool[-1])
+    assert killed(watcher, lab.workload(LOAD))["source_sha256"] == watcher.start["source_sha256"]
 
 
 def test_innocents_live(lab):
@@ -236,7 +249,7 @@ def test_the_watchdog_is_fed_only_while_it_observes(lab):
     systemd.bind(str(lab.dir / "notify"))
     watcher = Watcher(lab, env={"NOTIFY_SOCKET": str(lab.dir / "notify")})
     systemd.settimeout(30)
-    assert {systemd.recv(99) for _ in range(3)} == {b"READY=1\nWATCHDOG=1"}
+    assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
     (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
     observer.signal(signal.SIGSTOP)
     systemd.settimeout(1)
