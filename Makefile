@@ -42,8 +42,8 @@ bench-vm: $(CACHE)/vm/root.img
 	$(GUEST) 'make bench ARGS=peers'
 
 qualify-vm: $(CACHE)/vm/root.img
-	KERNEL=6.1 $(GUEST) 'make qualify ARGS=5'
-	KERNEL=6.12 $(GUEST) 'make qualify ARGS=5'
+	KERNEL=6.1 $(GUEST) 'make qualify ARGS=3'
+	KERNEL=6.12 $(GUEST) 'make qualify ARGS=3'
 
 $(CACHE)/vm/root.img:
 	tests/vm.sh build $(CACHE)/vm

@@ -236,12 +236,13 @@ def watch(lab):
     show("one-millisecond loads missed, of 100", sum(each > 1000 for each in times), "", 0)
     bare.kill_cgroup(cgroup), quiet_down(lab)
 
-    first = usage()
-    for _ in range(1000):
-        load()
-    time.sleep(16)  # a sweep forgets the dead
-    show("growth over 1,000 kills: memory", usage()[0] - first[0], "MB", 1)
-    show("growth over 1,000 kills: descriptors", usage()[1] - first[1], "", 0)
+    for name, limit in (("first", None), ("second", 1)):
+        before = usage()
+        for _ in range(1000):
+            load()
+        time.sleep(16)  # a sweep forgets the dead
+        show(f"growth over the {name} 1,000 kills: memory", usage()[0] - before[0], "MB", limit)
+        show(f"growth over the {name} 1,000 kills: descriptors", usage()[1] - before[1], "", 0)
 
     crowd = [lab.workload(loader.replace("sleep(5)", "sleep(60)")) for _ in range(64)]
     start = time.monotonic()

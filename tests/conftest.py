@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("lab")
 
-from lab import ROOT, SYSTEMD, Lab, eventually, mount_point  # noqa: E402
+from lab import GUEST, ROOT, Lab, eventually, mount_point  # noqa: E402
 from network import private_network  # noqa: E402
 
 sys.path.insert(0, str(ROOT))
@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
         require(os.geteuid() == 0, "needs root: sudo make test")
         require(mount_point() and os.access(mount_point(), os.W_OK), "needs a writable cgroup2")
     if item.get_closest_marker("systemd"):
-        require(SYSTEMD and os.uname().nodename == "guest", "runs only in the guest: make test-vm")
+        require(GUEST, "runs only in the guest: make test-vm")
     if item.get_closest_marker("intercepts"):
         require(os.uname().machine == "x86_64", "knows the system call numbers of x86-64 only")
     for marker in item.iter_markers("needs"):

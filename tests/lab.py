@@ -25,6 +25,8 @@ TOOL = [PYTHON, "-I", "-S", str(SCRIPT)]
 PROBE = "--i-understand-this-kills-a-test-tree"
 LIBC = ctypes.CDLL(None, use_errno=True)
 SYSTEMD = Path("/run/systemd/system").is_dir() and Path("/proc/1/comm").read_text() == "systemd\n"
+GUEST = SYSTEMD and os.uname().nodename == "guest"
+SLOW = 4 if GUEST else 1  # waits are longer under emulation
 
 # Every Python workload starts with this, and so ends by itself, as do its forks.
 PRELUDE = """
@@ -50,7 +52,7 @@ def mount_point(controller=None):
 
 
 def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOW
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
@@ -91,7 +93,7 @@ class Held:
     def dead(self, seconds=0):
         poller = select.poll()
         poller.register(self.fd, select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
+        return bool(poller.poll(seconds * SLOW * 1000))
 
     def running(self):
         """Alive, with no SIGSTOP or SIGKILL delivered or on its way."""

@@ -4,7 +4,6 @@ Every process of a tree holds one pipe open, so its end of file is the moment th
 """
 
 import contextlib
-import os
 import secrets
 import select
 import shutil
@@ -13,7 +12,7 @@ import statistics
 import subprocess
 import time
 
-from lab import SYSTEMD, Lab, mount_point, python, threads_in
+from lab import GUEST, Lab, mount_point, python, threads_in
 
 try:
     import psutil
@@ -87,9 +86,9 @@ def measure(way, code):
         cgroups += mount_point().glob("system.slice/eggtest-*.scope")
         begun = time.monotonic()
         end()
-        gone = select.select([process.stdout], [], [], 20 if SYSTEMD else 2)[0]
+        gone = select.select([process.stdout], [], [], 20 if GUEST else 2)[0]
         elapsed = (time.monotonic() - begun) * 1000
-        time.sleep(2 if SYSTEMD else 0.3)
+        time.sleep(2 if GUEST else 0.3)
         survivors = set().union(*map(threads_in, cgroups))
         assert bool(gone) != bool(survivors), survivors
         return len(survivors), elapsed
@@ -103,13 +102,13 @@ def compare(_):
     if shutil.which("bwrap"):
         ways["bwrap --die-with-parent"] = bwrap
         ways["  with --unshare-pid"] = lambda lab, tree: bwrap(lab, tree, "--unshare-pid")
-    if SYSTEMD and os.uname().nodename == "guest":
+    if GUEST:
         ways["systemctl kill"] = systemctl
     print(f"{'':<25}" + "".join(f"{name:>16}" for name in TREES))
     for name, way in ways.items():
         cells = []
         for code in TREES.values():
-            survivors, times = zip(*(measure(way, code) for _ in range(1 if SYSTEMD else 3)))
+            survivors, times = zip(*(measure(way, code) for _ in range(1 if GUEST else 3)))
             cells.append(
                 f"{max(survivors)} survive"
                 if any(survivors)

@@ -1,10 +1,10 @@
 """`kill` on hard trees. Death is checked through the test's own pidfds."""
 
-import os
 import time
 
 import pytest
-from lab import eventually, state, threads_in
+from intercept import Intercepted, once
+from lab import eventually, remove_cgroup, state, threads_in
 
 FORKER = """
 def grow(depth):
@@ -145,20 +145,18 @@ def test_a_cgroup_as_people_name_it(lab, spelling):
     assert process.held.dead()
 
 
+@pytest.mark.intercepts
 def test_a_unit_that_its_manager_removes_at_once(lab):
-    unit = lab.work / "job.service"
-    unit.mkdir()
+    (unit := lab.work / "job.service").mkdir()
     lab.workload(TREES["hostile name"], cgroup=unit)
     held = lab.hold_all()
-    lab.workload(
-        f"""
-        ready()
-        while ctypes.CDLL(None).rmdir({os.fsencode(unit)}): pass""",
-        uid=0,
+    hook = once(
+        lambda call: call.name == "pread" and call.path.endswith("cgroup.events"),
+        lambda _: eventually(lambda: remove_cgroup(unit)) and None,
     )
-    receipt = lab.tool("kill", "--cgroup", unit).proven()
+    receipt = Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
     assert "manager may restart it" in receipt["conclusion"]
-    assert all(each.dead() for each in held)
+    assert all(each.dead() for each in held) and not unit.exists()
 
 
 def test_an_empty_cgroup(lab):

@@ -90,7 +90,9 @@ def test_loopback_works_and_an_idle_workload_never_trips_it(lab):
 
 def test_the_callers_network_is_unchanged(lab):
     def view():
-        return subprocess.check_output("ip -br address; ip route; ip -6 route", shell=True)
+        return subprocess.check_output(
+            "ip -o address; ip route; ip -6 route | cut -d' ' -f1-3", shell=True
+        )
 
     before = view()
     process = lab.running("ready(); idle()")

@@ -7,7 +7,7 @@ import signal
 import pytest
 from conftest import require
 from intercept import Intercepted, once
-from lab import PROBE, SYSTEMD, eventually, mount_point, remove_cgroup, state, threads_in
+from lab import GUEST, PROBE, SYSTEMD, eventually, mount_point, remove_cgroup, state, threads_in
 
 pytestmark = pytest.mark.intercepts
 IDLE = "ready(); idle()"
@@ -23,7 +23,7 @@ def test_a_task_that_will_not_die(lab, how):
     process = lab.workload(PAIR)
     freezer = (mount_point("freezer") or lab.dir / "freezer") / lab.cgroup.name
     if not mount_point("freezer"):
-        require(os.uname().nodename == "guest", "needs the cgroup v1 freezer")
+        require(GUEST, "needs the cgroup v1 freezer")
         freezer.parent.mkdir()
         assert os.system(f"mount -t cgroup -o freezer none {freezer.parent}") == 0
         lab.undo.callback(os.system, f"umount {freezer.parent}")

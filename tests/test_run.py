@@ -184,9 +184,10 @@ def test_the_keeper_cleans_up_after_a_killed_supervisor(lab):
 def test_the_supervisor_kills_and_cleans_up_after_a_killed_keeper(lab):
     process = lab.running(DAEMON, "--tasks", 9)
     process.keeper.signal(signal.SIGKILL)
+    assert all(each.dead(10) for each in process.tree)
     receipt = lab.result(process).failed(125, "canary_lost")
     assert (receipt["result"], receipt["canary_survived"]) == ("UNPROVEN", False)
-    assert all(each.dead() for each in process.tree) and lab.tidy()
+    assert lab.tidy()
 
 
 def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):

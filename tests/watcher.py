@@ -5,6 +5,8 @@ import queue
 import signal
 import threading
 
+from lab import SLOW
+
 
 class Watcher:
     def __init__(self, lab, *flags, scope=None, start=None, **options):
@@ -24,7 +26,7 @@ class Watcher:
 
     def until(self, wanted, seconds):
         while True:
-            line = self.lines.get(timeout=seconds)
+            line = self.lines.get(timeout=seconds * SLOW)
             assert line, self.process.stderr.read()
             if wanted(line):
                 return line
