@@ -817,13 +817,14 @@ class _Launch:
         _libc("prctl", 38, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # PR_SET_NO_NEW_PRIVS
         _libc("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))  # version 3, all sets empty
         socket.send_fds(link, [b"ready"], tuns)
-        if _ready([link.fileno()], 60) and link.recv(16) == b"go":
-            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-                signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            env = {"PATH": _PATH, "HOME": account.pw_dir, "USER": account.pw_name}
-            env.update(LANG="C.UTF-8", TERM=os.environ.get("TERM", "dumb"))
-            os.execve(self.executable, self.argv, {**env, **self.env})
+        if not _ready([link.fileno()], 60) or link.recv(16) != b"go":
+            raise Refused("it was never released")
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        env = {"PATH": _PATH, "HOME": account.pw_dir, "USER": account.pw_name}
+        env.update(LANG="C.UTF-8", TERM=os.environ.get("TERM", "dumb"))
+        os.execve(self.executable, self.argv, {**env, **self.env})
 
 
 def _require_nproc_room(tasks: int) -> None:
@@ -911,11 +912,10 @@ class _Supervisor:
         attempt.finish(self.cgroup, members)
         if self.counter:
             receipt["tasks_limit_hit"] = _read(f"{self.counter}/pids.events").split()[1] != "0"
-        with suppress(ConnectionResetError):  # killed before it had read "go"
-            if word := self.link.recv(512).decode():
-                attempt.released, attempt.started = False, None  # exec failed, so nothing ran
-                code = "not_found" if word.startswith("[Errno 2]") else "not_executable"
-                raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
+        if exited and (word := self.link.recv(512).decode()):  # exec would have closed the link
+            attempt.released, attempt.started = False, None  # so nothing ever ran
+            code = "not_found" if word.startswith("[Errno 2]") else "not_executable"
+            raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
         if exited and not _tripped(self.tuns, receipt):  # a leftover may have had a last word

@@ -70,13 +70,13 @@ MUTANTS = {
     17: [
         (" or not alone:", ":"),
         ('if identity != ({str(launch.account.pw_uid)}, "1", 0) or', "if"),
-        (', 60) and link.recv(16) == b"go":', ", 60) and link.recv(16):"),
+        ('link.recv(16) != b"go":', "not link.recv(16):"),
     ],
     18: [
         ("os.setgroups(self.groups)", "pass"),
         (
-            "signal.signal(number, signal.SIG_DFL)\n            signal.pthread",
-            "pass\n            signal.pthread",
+            "signal.signal(number, signal.SIG_DFL)\n        signal.pthread",
+            "pass\n        signal.pthread",
         ),
         ("_LIBC.close(fd)  # no error", "pass  # no error"),
         ("{**env, **self.env}", "{**os.environ, **env, **self.env}"),

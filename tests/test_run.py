@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import select
 import signal
 import subprocess
 import termios
@@ -114,6 +115,7 @@ def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(la
         print("got", input(), os.getsid(0) == os.getpid(), flush=True)
         try:
             fcntl.ioctl(0, termios.TIOCSTI, b"x")
+            print("can type", flush=True)
         except OSError:
             print("cannot type", flush=True)
         os.kill(0, signal.SIGSTOP)"""
@@ -123,8 +125,10 @@ def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(la
     process = lab.launch(*command, prefix=shell, stdin=inside, stdout=inside, stderr=inside)
     os.write(terminal, b"hello\n")
     text = b""
-    while b"cannot type" not in text:
+    while b" type" not in text:
+        assert select.select([terminal], [], [], 60)[0]
         text += os.read(terminal, 4096)
+    assert b"cannot type" in text
     os.write(terminal, termios.tcgetattr(inside)[6][termios.VSUSP])
     assert process.wait(60) == 124
     fcntl.fcntl(terminal, fcntl.F_SETFL, os.O_NONBLOCK)
@@ -261,7 +265,7 @@ def test_a_wrong_message_does_not_release(lab):
 
     hook = once(lambda call: call.name == "sendto" and call.args[2] == 2, garble)
     result = Intercepted(lab, hook, "run", "--user", lab.uid, "--", "echo", "ran").result()
-    assert hook.fired and (result.status, result.out) == (125, "")
+    assert hook.fired and (result.receipt["result"], result.out) == ("REFUSED", "")
 
 
 @pytest.mark.needs("prlimit", "bwrap")
