@@ -351,41 +351,41 @@ def preflight(operator: str | int | None = None) -> _Json:
         required = name not in ("offline_boundary", "task_limit", "fanotify")
         found = {"name": name, "required": required, "ok": None, "seen": f"{need}: unknown"}
         try:
-            yield lambda ok: found.update(ok=bool(ok), seen=f"{need}: {'yes' if ok else 'no'}")
+            yield lambda ok: found.update(ok=bool(ok), seen=f"{need}: {'met' if ok else 'unmet'}")
         except Exception as error:
-            found.update(ok=False, seen=f"{need}: no ({error})")
+            found.update(ok=False, seen=f"{need}: unmet ({error})")
         report["checks"].append({**found, "fix": fix if found["ok"] is False else None})
 
-    with check("proc", "/proc shows this PID namespace", "remount it, without hidepid") as saw:
+    with check("proc", "a /proc of this PID namespace", "remount it, without hidepid") as saw:
         saw(os.readlink("/proc/self") == str(os.getpid()) and _stat(1, _STATE))
-    with check("pidfd", "pidfds work", "allow system calls 424, 434") as saw, ExitStack() as undo:
+    with check("pidfd", "pidfd calls", "allow system calls 424, 434") as saw, ExitStack() as undo:
         saw(_Process(undo, os.getpid()).signal(0))
-    with check("cgroup2", "cgroup2 is mounted read-write", "mount it so") as saw:
+    with check("cgroup2", "a writable cgroup2", "mount cgroup2 read-write") as saw:
         saw(_hierarchy() and not os.statvfs(_hierarchy()).f_flag & os.ST_RDONLY)
-    with check("cgroup_kill", "cgroups have cgroup.kill", "use Linux 5.14 or later") as saw:
+    with check("cgroup_kill", "cgroup.kill", "use Linux 5.14 or later") as saw:
         if files := next((f for _, _, f in os.walk(_hierarchy()) if "cgroup.type" in f), None):
             saw("cgroup.kill" in files)  # the root cgroup has neither file
-    with check("privilege", "root, or a systemd user manager, or delegation", "use sudo") as saw:
+    with check("privilege", "root, or a delegated cgroup", "use sudo") as saw:
         door = _systemd_bus() or _hierarchy() + _cgroup_of(os.getpid())
         saw(os.geteuid() == 0 or os.access(door, os.W_OK))
-    with check("service_manager", "systemd is absent or reachable", "install D-Bus, busctl") as saw:
+    with check("service_manager", "access to systemd, if any", "install D-Bus, busctl") as saw:
         bus = _systemd_bus()
         saw(not bus or (os.path.exists(bus) and shutil.which("busctl", path=_PATH)))
     if operator is not None:
-        with check("operator", "the operator is a real, non-root account", "name one") as saw:
+        with check("operator", "a real, non-root operator account", "name one") as saw:
             saw(pwd.getpwuid(_account(operator).pw_uid).pw_uid != 0)
     with check("offline_boundary", "TUN and network namespaces", "use --allow-network") as saw:
         tun = os.access("/dev/net/tun", os.R_OK | os.W_OK)
         if not tun or int(_status(os.getpid())["CapEff"], 16) >> 21 & 1:  # CAP_SYS_ADMIN
             saw(tun)
-    with check("task_limit", "the pids controller is on", "enable it, or omit --tasks") as saw:
+    with check("task_limit", "the pids controller", "enable it, or omit --tasks") as saw:
         parent = _hierarchy() + ("" if _systemd_bus() else _cgroup_of(os.getpid()))
         saw(_hierarchy("pids") or "pids" in _read(f"{parent}/cgroup.subtree_control"))
-    with check("fanotify", "watch sees opens, not only sweeps", "use sudo, on Linux 5.15+") as saw:
+    with check("fanotify", "fanotify, or watch only sweeps", "use sudo, on Linux 5.15+") as saw:
         saw(_libc("close", _libc("fanotify_init", _FANOTIFY, os.O_RDONLY)) == 0)
     if failed := next((c for c in report["checks"] if c["required"] and c["fix"]), None):
         report["result"] = "PREFLIGHT_BLOCKED"
-        raise Refused(f"{failed['seen']}; {failed['fix']}", failed["name"], **report)
+        raise Refused(f"need for {failed['seen']}; {failed['fix']}", failed["name"], **report)
     return report
 
 
@@ -582,7 +582,7 @@ class _Attempt(_Kill):
             raise Refused("that is the root cgroup; name one below it", "protected")
         inside = given and directory.startswith(f"{top}/") and not os.path.ismount(directory)
         if not (inside and os.path.isdir(directory) and os.path.realpath(directory) == directory):
-            raise Refused(f"{path!r} is no cgroup; name one in {top}, no symlink", "bad_cgroup")
+            raise Refused(f"{path!r} is no cgroup; give its real path in {top}", "bad_cgroup")
         cgroup = _Cgroup(self.undo, directory.removeprefix(top))
         if _read("cgroup.type", cgroup.fd) == "threaded\n":
             raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
@@ -1095,7 +1095,7 @@ class _Approvals:
             self.require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
         shared = not link and mode & 0o022 and not (above and mode & 0o1000)  # unless sticky
         if shared or (info.st_uid != 0 if uid is None else info.st_uid == uid):
-            raise Refused(f"{path} can be replaced; chown root and chmod go-w it", "replaceable")
+            raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
         if parent != path:
             self.require_fixed(parent, uid, above=True)
 
@@ -1126,7 +1126,7 @@ class _Approvals:
             record: _Json = _examine(self.path(name), lambda fd: json.loads(os.read(fd, _MOST)))
             if record == self.record(name, record["binding"]):
                 return record
-        raise Refused(f"{self.path(name)} is missing or damaged; revoke, then approve", "approval")
+        raise Refused(f"{self.path(name)} is missing or damaged; approve it afresh", "approval")
 
     def approvals(self) -> _Json:
         report: _Json = {"approvals": [], "problems": []}
@@ -1203,7 +1203,7 @@ def run(
         attempt.caveat = "this does not show what it did, or had others do, while it ran"
         span = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)([smhd]?)", str(timeout or 0))
         if not span or not (tasks is None or 0 < tasks < 2**22):
-            raise Refused(f"{tasks if span else timeout!r} is no limit; see --help", "bad_value")
+            raise Refused(f"bad limit {tasks if span else timeout!r}; see SPEC.md", "bad_value")
         seconds = float(span[1]) * {"m": 60, "h": 3600, "d": 86400}.get(span[2], 1)
         attempt.receipt.update(tasks_limit=tasks, tasks_limit_hit=None)
         launch = _Launch(argv, user, env, allow_network)
@@ -1422,7 +1422,7 @@ def _parse(verb: str, words: list[str]) -> _Json:
             raise ValueError(f"did not expect {word!r}" + " before --" * ("argv" in options))
         text = next(rest, "") if kind and not equals else text
         if not (parts := re.fullmatch(_VALUES.get(kind.strip(), r"(?!--).+"), text, re.DOTALL)):
-            raise ValueError(f"{flag} takes{kind}, not {text!r}")
+            raise ValueError(f"expected{kind}, not {text!r}")
         value = int(text) if kind in (" PID", " N") else parts.groups() or text or True
         options[key] = [*options.get(key, []), value] if repeats else value
     needed = re.findall(r"--\w[\w-]*", re.sub(r"\[.*?\]", "", form))
