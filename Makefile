@@ -45,7 +45,7 @@ qualify-vm: $(CACHE)/vm/root.img
 	KERNEL=6.1 $(GUEST) 'make qualify ARGS=3'
 	KERNEL=6.12 $(GUEST) 'make qualify ARGS=3'
 
-$(CACHE)/vm/root.img:
+$(CACHE)/vm/root.img: tests/vm.sh
 	tests/vm.sh build $(CACHE)/vm
 
 install:

@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import re
+import select
 import subprocess
 import time
 
@@ -68,12 +69,13 @@ def watch(lab, hook):
     assert json.loads(tool.process.stdout.readline())["event"] == "start"
     time.sleep(0.15)
     armed.append(process.stdin.write(b"\n"))
-    process.held.dead(1.5)
+    select.select([tool.process.stdout], [], [], 30)
+    process.held.dead(0.5)
     tool.process.terminate()
     result = tool.result()
     lines = [line for line in result.out.splitlines() if '"schema"' in line]
-    if not lines and result.status == 0:  # the open was missed, so nothing may have happened
-        assert all(each.running() for each in tree)
+    if not lines and result.status == 0:  # it could not look, and says so
+        assert '"uninspected"' in result.out and all(each.running() for each in tree)
         return None, tree
     status = (
         {"TERMINATED": 0, "UNPROVEN": 1, "REFUSED": 3}[json.loads(lines[0])["result"]]
@@ -125,7 +127,7 @@ def inject(scenario, fault):
             result, tree = scenario(
                 lab, numbered(lambda key: key == fault and (hit.append(key) or errno.EIO))
             )
-            outcome = judge(lab, result, tree) if result else "missed"
+            outcome = judge(lab, result, tree) if result else "uninspected"
             assert lab.bystander.running()
         except (AssertionError, subprocess.TimeoutExpired) as error:
             return f"WRONG at {fault}: {error}"

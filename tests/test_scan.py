@@ -133,6 +133,7 @@ def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     assert the_match(lab)["pid"] == process.pid
 
 
+@pytest.mark.faults
 @pytest.mark.intercepts
 def test_an_ancestor_that_exits_meanwhile_hides_nothing(lab):
     def is_climbing(call):
