@@ -63,6 +63,11 @@ def python(code, *arguments):
     return [PYTHON, "-I", "-S", "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
 
 
+def in_mounts(script):
+    """A prefix that runs a command in a mount namespace of its own, after this script."""
+    return ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
+
+
 def state(pid):
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1].decode()
 

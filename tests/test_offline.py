@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from intercept import Intercepted, once
-from lab import eventually, python, threads_in
+from lab import eventually, in_mounts, python, threads_in
 from network import IPV4, IPV6
 
 pytestmark = pytest.mark.usefixtures("network")
@@ -102,6 +102,6 @@ def test_the_callers_network_is_unchanged(lab):
 
 
 def test_without_a_boundary_it_does_not_run(lab):
-    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    prefix = in_mounts("mount -t tmpfs none /dev/net")
     result = lab.run("--", "echo", "ran", prefix=prefix)
     assert "/dev/net/tun" in result.failed(125, "admission")["reason"] and result.out == ""

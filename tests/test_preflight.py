@@ -2,7 +2,7 @@ import os
 
 import pytest
 from intercept import Intercepted
-from lab import mount_point
+from lab import in_mounts, mount_point
 
 REQUIRED = ["proc", "pidfd", "cgroup2", "cgroup_kill", "privilege", "service_manager"]
 OPTIONAL = ["offline_boundary", "task_limit", "fanotify"]
@@ -39,8 +39,7 @@ def test_the_operator_is_a_real_account_other_than_root(lab, operator):
 
 
 def test_every_failure_is_reported(lab):
-    script = f'umount {mount_point()} && exec setpriv --reuid {lab.uid} "$@"'
-    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    prefix = [*in_mounts(f"umount {mount_point()}"), "setpriv", "--reuid", lab.uid]
     result = lab.tool(
         "--preflight-only", "--operator", "root", prefix=prefix, tool=lab.public_tool()
     )
@@ -50,6 +49,6 @@ def test_every_failure_is_reported(lab):
 
 
 def test_an_optional_feature_does_not_block(lab):
-    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
+    prefix = in_mounts("mount -t tmpfs none /dev/net")
     result = lab.tool("--preflight-only", prefix=prefix)
     assert result.status == 0 and verdicts(result.receipt)["offline_boundary"] is False

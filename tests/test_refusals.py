@@ -5,13 +5,9 @@ import os
 
 import pytest
 from intercept import Intercepted
-from lab import PROBE, mount_point
+from lab import PROBE, in_mounts, mount_point
 
 IDLE = "ready(); idle()"
-
-
-def in_mounts(script):
-    return ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
 
 
 @pytest.mark.private

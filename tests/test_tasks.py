@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from intercept import Intercepted, once
-from lab import SYSTEMD, python
+from lab import SYSTEMD, in_mounts, python
 
 THREADS = """
 count = 1
@@ -43,8 +43,7 @@ def test_an_ancestor_with_too_little_room(lab):
 
 def test_no_controller_means_no_run(lab):
     script = f"umount {lab.pids.parent}" if lab.pids else "mount -t tmpfs none /run"
-    prefix = ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
-    result = lab.run("--tasks", 5, "--", "echo", "ran", prefix=prefix)
+    result = lab.run("--tasks", 5, "--", "echo", "ran", prefix=in_mounts(script))
     assert result.failed(125, "task_limit") and result.out == ""
 
 
@@ -83,9 +82,6 @@ def test_a_limit_that_does_not_read_back(lab):
 @pytest.mark.parametrize("source", ["fake", "/proc/uptime"])
 def test_a_sample_that_is_malformed_or_not_from_procfs(lab, source):
     (lab.dir / "fake").write_text("0.00 0.00 0.00 1/1 1\n")
-    script = f'mount --bind {source} /proc/loadavg && exec "$@"'
-    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    assert (
-        "loadavg"
-        in lab.run("--tasks", 5, "--", "true", prefix=prefix).failed(125, "task_limit")["reason"]
-    )
+    prefix = in_mounts(f"mount --bind {source} /proc/loadavg")
+    receipt = lab.run("--tasks", 5, "--", "true", prefix=prefix).failed(125, "task_limit")
+    assert "loadavg" in receipt["reason"]
