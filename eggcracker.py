@@ -4,8 +4,7 @@
 Every kill takes one path. Processes are held by pidfd, stopped and gathered in a fresh cgroup.
 cgroup.kill is written until the kernel says "populated 0". Then a keeper process, which stands
 beside the target as a canary, must answer. The receipt holds what was observed and nothing else.
-Each part below uses only the parts above it. Cut off after part 2, the file is a working module.
-"""
+Each part below uses only the parts above it. Cut off after part 2, the file is a working module."""
 
 from __future__ import annotations
 
@@ -23,6 +22,7 @@ import select
 import shutil
 import signal
 import socket
+import stat
 import struct
 import subprocess
 import sys
@@ -39,7 +39,6 @@ __all__ = ["Refused", "Unproven", "kill_cgroup", "kill_tree", "preflight", "prob
 # ==== 1 Contain: pidfds, cgroups, capture, and the one function that kills and proves =============
 
 _Json = dict[str, Any]
-_Link = socket.socket
 _PATIENCE = 5.0  # seconds given to the kernel, systemd or a child for any one step
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # by number, because some Python builds lack them
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -253,7 +252,7 @@ class _Kill:
             queue += children.pop(pid, [])
 
     def move(self, process: _Process, cgroup: _Cgroup) -> None:
-        """The one act that takes a bare pid, so it is checked before and after."""
+        """A move takes a bare pid, so it is checked before and after."""
         self.moved.add(process)
         with _IF_GONE:
             if not process.exited():
@@ -284,7 +283,7 @@ class _Kill:
         seen, held = self.receipt, set(self.held.values())
         seen["primitive"] = "pidfd-stop+cgroup.kill" if held else "cgroup.kill"
         started = self.started = self.started or time.monotonic()
-        self.stop(held - self.moved)
+        self.stop(held)
 
         def strike() -> bool:
             # Before Linux 6.14 a fork can outrun cgroup.kill, so it is repeated. It can also miss
@@ -414,8 +413,8 @@ def _sync_folder(path: str) -> None:
         os.fsync(_closing(undo, os.open(os.path.dirname(path) or ".", os.O_DIRECTORY)))
 
 
-def _spawn(undo: ExitStack, role: Callable[[_Link], object], *keep: int) -> tuple[_Process, _Link]:
-    """Fork a child with its own session, every signal blocked, and only a link back to us."""
+def _spawn(undo: ExitStack, role: Callable[..., Any], *fds: int) -> tuple[_Process, socket.socket]:
+    """Fork a child with its own session, every signal blocked, these fds and a link to us."""
     link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with far:
         if (pid := os.fork()) == 0:
@@ -423,7 +422,7 @@ def _spawn(undo: ExitStack, role: Callable[[_Link], object], *keep: int) -> tupl
                 gc.freeze()  # a host program's finalizers must not run twice
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 os.setsid()
-                for fd in {int(fd) for fd in os.listdir("/proc/self/fd")} - {far.fileno(), *keep}:
+                for fd in {int(fd) for fd in os.listdir("/proc/self/fd")} - {far.fileno(), *fds}:
                     _LIBC.close(fd)  # no error matters, and the listing's own is closed already
                 role(far)
             except Exception as error:
@@ -442,7 +441,7 @@ class _Attempt(_Kill):
 
     unit = owned = twin = ""  # the owned cgroup's name, its directory, and its twin's in cgroup v1
     target, caveat = "", "this misses any process that left earlier, and a manager may restart it"
-    uids: frozenset[int] = frozenset()
+    uids = owners = frozenset[int]()  # of the workload, and of the cgroups above a named one
     journal = -1
     released = False  # a launched command has been let go
 
@@ -474,7 +473,7 @@ class _Attempt(_Kill):
                 os.rmdir(folder)
         return not os.path.exists(directory)
 
-    def keep(self, link: _Link) -> None:
+    def keep(self, link: socket.socket) -> None:
         """The keeper. It answers pings as the canary, and its leaf stops systemd from deleting the
         scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
         with suppress(OSError), ExitStack() as undo:
@@ -526,10 +525,10 @@ class _Attempt(_Kill):
         self.owned = _hierarchy() + (name := self.locate(self.keeper.pid))
         for directory in (self.owned, f"{self.owned}/keeper", f"{self.owned}/target"):
             os.makedirs(directory, 0o755, exist_ok=directory == self.owned)
-        _write(f"{self.owned}/keeper/cgroup.procs", self.keeper.pid)  # unreaped, so still ours
+        self.move(self.keeper, _Cgroup(self.undo, f"{name}/keeper"))
         target = _Cgroup(self.undo, f"{name}/target")
         if child:
-            _write("cgroup.procs", child.pid, target.fd)
+            self.move(child, target)
             self.held[child.pid] = child
         return target
 
@@ -558,8 +557,8 @@ class _Attempt(_Kill):
             with _IF_GONE:
                 self.uids |= {_uid(pid)}
         why, above = None, f"{os.path.dirname(self.owned) or _hierarchy()}/cgroup.procs"
-        if self.uids & {0, os.geteuid(), os.stat(above).st_uid}:
-            why = "the workload ran as root, as the supervisor, or as the owner of its cgroup"
+        if self.uids & {0, os.geteuid(), os.stat(above).st_uid, *self.owners}:
+            why = "the workload ran as root, as the supervisor, or as the owner of a cgroup above"
         elif any(os.path.exists(f"/run/user/{uid}/systemd/private") for uid in self.uids):
             why = "the workload's user has a systemd manager, which can move or start processes"
         self.receipt.update(authority="shared" if why else "outside", authority_reason=why)
@@ -571,6 +570,25 @@ class _Attempt(_Kill):
         seen = f"{self.target} is gone: its cgroup read populated 0 and the canary answered"
         self.receipt.update(result="TERMINATED", conclusion=f"{seen}; {self.caveat}.")
         self.record("empty")
+
+    def take(self, pid: int, belongs: Callable[[int], bool]) -> None:
+        """Hold the top of a tree, unless it is on the never-kill list."""
+        if not self.hold(pid, belongs):
+            raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
+        if pid == 1 or int(_stat(pid, _FLAGS)) & 0x00200000:  # PF_KTHREAD
+            raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
+        if pid in _lineage(os.getpid()):
+            raise Refused(f"pid {pid} has this tool below it; use another shell", "contains_self")
+        self.held[pid].signal(0)  # are we allowed to?
+        with _IF_GONE:  # su and sudo stop when their child does, and its death does not wake them
+            for above in [_Process(self.undo, each) for each in [*_lineage(pid)][1:9]]:
+                if above.pid in _lineage(pid) and _stat(above.pid, _STATE) != "T":
+                    self.undo.callback(self.wake, above)
+
+    def wake(self, ancestor: _Process) -> None:
+        with _IF_GONE:
+            if self.started and _stat(ancestor.pid, _STATE) == "T":
+                ancestor.signal(signal.SIGCONT)
 
     def open_cgroup(self, path: str) -> _Cgroup:
         """Open a cgroup given as a directory, or as /proc/PID/cgroup names it, unless refused."""
@@ -590,6 +608,8 @@ class _Attempt(_Kill):
             raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
         if members & {0, 1}:  # 0 stands for a process that our PID namespace cannot see
             raise Refused("that cgroup holds init or unseen processes; name another", "protected")
+        for slash in re.finditer("/", cgroup.name):  # to own a cgroup above is to have a way out
+            self.owners |= {os.stat(f"{top}{cgroup.name[: slash.end()]}cgroup.procs").st_uid}
         return cgroup
 
     def seize(self, origin: str, source: _Cgroup | None, journal: str | None) -> None:
@@ -618,8 +638,8 @@ class _Attempt(_Kill):
         failure = _explain(error, Unproven if acted else Refused)
         seen = "may be alive or have left something behind" if acted else "was not touched"
         self.receipt.update(failure.receipt, conclusion=f"{self.target} {seen}; nothing is proven.")
-        if self.receipt["mode"] == "probe":  # its receipt must be fit to publish
-            self.receipt.update(reason=None, pids=None)
+        if self.receipt["mode"] == "probe" or self.receipt["reason_code"] == "not_found":
+            self.receipt.update(reason=None, pids=None)  # publish no path, and no mistyped command
         failure.receipt = self.receipt
         return failure
 
@@ -665,7 +685,7 @@ def _attempting(mode: str, trigger: Any, target: str, dry_run: bool = False) -> 
         raise error if isinstance(error, (KeyboardInterrupt, SystemExit)) else failure
 
 
-def _test_tree(link: _Link) -> None:
+def _test_tree(link: socket.socket) -> None:
     """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
     if os.geteuid() == 0:
         os.setresuid(_NOBODY, _NOBODY, _NOBODY)
@@ -692,15 +712,6 @@ def probe() -> _Json:
     return attempt.receipt
 
 
-def _require_fair_game(pid: int) -> bool:
-    """The never-kill list."""
-    if pid == 1 or int(_stat(pid, _FLAGS)) & 0x00200000:  # PF_KTHREAD
-        raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
-    if pid in _lineage(os.getpid()):
-        raise Refused(f"pid {pid} has this tool in its tree; use another shell", "contains_self")
-    return True
-
-
 def kill_tree(pid: int, *, dry_run: bool = False, journal: str | None = None) -> _Json:
     """Kill a running process and its descendants, and prove it."""
     with _attempting("kill", "operator", f"The tree of pid {pid}", dry_run) as attempt:
@@ -709,9 +720,7 @@ def kill_tree(pid: int, *, dry_run: bool = False, journal: str | None = None) ->
         with _IF_GONE:
             if (owner := int(_status(pid)["Tgid"])) != pid:
                 raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
-        if not attempt.hold(pid, _require_fair_game):
-            raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
-        attempt.held[pid].signal(0)  # are we allowed to?
+        attempt.take(pid, lambda _: True)
         attempt.seize(_cgroup_of(pid), None, journal)
     return attempt.receipt
 
@@ -767,27 +776,6 @@ def _go_offline() -> int:
     return tun
 
 
-def _tripped(tuns: list[int], receipt: _Json) -> bool:
-    """Read the waiting packets, which go nowhere, and note the first that the workload sent."""
-    while _ready(tuns, 0):
-        packet = os.read(tuns[0], 1 << 16)
-        if packet[0] >> 4 == 4:
-            protocol, payload = packet[9], packet[(packet[0] & 15) * 4 :]
-            host = socket.inet_ntop(socket.AF_INET, packet[16:20])
-        else:
-            protocol, payload = packet[6], packet[40:]
-            host = f"[{socket.inet_ntop(socket.AF_INET6, packet[24:40])}]"
-        # The kernel itself sends multicast listener reports and router solicitations.
-        if host.startswith("[ff") and (protocol == 0 or (protocol, payload[:1]) == (58, b"\x85")):
-            continue
-        port = f":{int.from_bytes(payload[2:4], 'big')}" if protocol in (6, 17) else ""
-        receipt.update(trigger="network", network_destination=host + port)
-        receipt["network_protocol"] = {6: "tcp", 17: "udp"}.get(protocol, f"ip:{protocol}")
-        receipt["hint"] = "the command tried to use the network; --allow-network permits that"
-        return True
-    return False
-
-
 class _Launch:
     """What would run, and as whom."""
 
@@ -806,7 +794,7 @@ class _Launch:
         if not os.path.exists(self.executable):
             raise Refused(f"there is no command {name!r}; give its full path", "not_found")
 
-    def gate(self, link: _Link) -> None:
+    def gate(self, link: socket.socket) -> None:
         """The workload before exec. It gives up its powers, then runs only if it hears "go"."""
         account, gid = self.account, self.groups[0]
         tuns = [] if self.online else [_go_offline()]
@@ -847,17 +835,17 @@ class _Supervisor:
     """Admits one command, releases it once, waits for the first ending, and proves it gone."""
 
     def __init__(self, attempt: _Attempt, launch: _Launch, tasks: int, seconds: float) -> None:
-        self.attempt, self.tasks, self.seconds = attempt, tasks, seconds
+        self.tasks, self.ns = tasks, max(int(seconds * 10**9), 1) if seconds else 0
         self.child, self.link = _spawn(attempt.undo, launch.gate, 0, 1, 2)
-        word, fds, _, _ = socket.recv_fds(self.link, 512, 1)
-        self.tuns = [_closing(attempt.undo, fd) for fd in fds]
-        if word != b"ready" or not (fds or launch.online):
+        word, rights, _, _ = self.link.recvmsg(512, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        self.tuns = [_closing(attempt.undo, *struct.unpack("i", fd)) for _, _, fd in rights]
+        if word != b"ready" or not (self.tuns or launch.online):
             raise Refused(f"cannot confine it: {word.decode()}; see --preflight-only", "admission")
         limits = [f"TasksMax t {tasks + 1}"] if tasks else []  # the scope also counts the keeper
         if seconds:  # in case we and the keeper both die
             limits.append(f"RuntimeMaxUSec t {int((seconds + 3) * 10**6)}")
         self.cgroup = attempt.own(self.child, *limits)
-        self.counter = self.limit_tasks(attempt, tasks) if tasks else None
+        self.counter = self.limit_tasks(attempt.owned, attempt.twin) if tasks else None
         status, alone = _status(self.child.pid), self.cgroup.members() == {self.child.pid}
         identity = set(status["Uid"].split()), status["NoNewPrivs"], int(status["CapPrm"], 16)
         if identity != ({str(launch.account.pw_uid)}, "1", 0) or not alone:
@@ -865,17 +853,17 @@ class _Supervisor:
         attempt.note([self.child.pid])
         attempt.record("admitted")
 
-    def limit_tasks(self, attempt: _Attempt, tasks: int) -> str:
+    def limit_tasks(self, owned: str, twin: str) -> str:
         """Set pids.max around the waiting child, and return the directory that has it."""
-        directory = above = attempt.twin or f"{attempt.owned}/target"
-        if attempt.twin:
-            os.mkdir(directory, 0o755)
-            _write(f"{directory}/cgroup.procs", self.child.pid)
-        elif "pids" in _read(f"{attempt.owned}/cgroup.controllers").split():
-            _write(f"{attempt.owned}/cgroup.subtree_control", "+pids")  # safe now that it is empty
+        directory = above = twin or f"{owned}/target"
+        if twin:
+            os.mkdir(twin, 0o755)
+            _write(f"{twin}/cgroup.procs", self.child.pid)  # unreaped, so the pid is still its own
+        elif "pids" in _read(f"{owned}/cgroup.controllers").split():
+            _write(f"{owned}/cgroup.subtree_control", "+pids")  # safe now that it is empty
         else:
             raise Refused("the pids controller is off here; run without --tasks", "task_limit")
-        _write(f"{directory}/pids.max", tasks)
+        _write(f"{directory}/pids.max", tasks := self.tasks)
         if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
             raise Refused("the limit did not read back as set; try again", "task_limit")
         while "pids.max" in os.listdir(above := os.path.dirname(above)):
@@ -884,28 +872,46 @@ class _Supervisor:
                 raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
         return directory
 
-    def release_and_wait(self) -> str | None:
-        attempt, undo = self.attempt, self.attempt.undo
+    def tripped(self, receipt: _Json) -> bool:
+        """Read the waiting packets, which go nowhere, and note the first that the workload sent."""
+        while _ready(self.tuns, 0):
+            packet = os.read(self.tuns[0], 1 << 16)
+            if packet[0] >> 4 == 4:
+                protocol, payload = packet[9], packet[(packet[0] & 15) * 4 :]
+                host = socket.inet_ntop(socket.AF_INET, packet[16:20])
+            else:
+                protocol, payload = packet[6], packet[40:]
+                host = f"[{socket.inet_ntop(socket.AF_INET6, packet[24:40])}]"
+            # The kernel itself sends multicast listener reports and router solicitations.
+            if host[:3] == "[ff" and (protocol == 0 or (protocol, payload[:1]) == (58, b"\x85")):
+                continue
+            port = f":{int.from_bytes(payload[2:4], 'big')}" if protocol in (6, 17) else ""
+            receipt.update(trigger="network", network_destination=host + port)
+            receipt["network_protocol"] = {6: "tcp", 17: "udp"}.get(protocol, f"ip:{protocol}")
+            receipt["hint"] = "the command tried to use the network; --allow-network permits that"
+            return True
+        return False
+
+    def release_and_wait(self, attempt: _Attempt) -> str | None:
         # A timer, because the kernel lets a long poll run up to 100 ms late. Zero never fires.
-        timer = _closing(undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
-        endings = {_interrupt_fd(undo): "signal", self.child.fd: "exit", timer: "timeout"}
+        timer = _closing(attempt.undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
+        endings = {_interrupt_fd(attempt.undo): "signal", self.child.fd: "exit", timer: "timeout"}
         if self.tasks:
             _require_nproc_room(self.tasks)
         attempt.commit("released")
-        once = struct.pack("4l", 0, 0, *divmod(-int(self.seconds // -1e-9), 10**9))  # rounded up
-        _libc("timerfd_settime", timer, 0, once, None)
+        _libc("timerfd_settime", timer, 0, struct.pack("4l", 0, 0, *divmod(self.ns, 10**9)), None)
         attempt.released = True
         self.link.send(b"go")
         while True:
             ready = _ready([*self.tuns, *endings, attempt.keeper.fd], None)
-            if _tripped(self.tuns, attempt.receipt):
+            if self.tripped(attempt.receipt):
                 return "network"
             if ready - set(self.tuns):  # a lost keeper has no trigger; the canary will tell
                 return next((trigger for fd, trigger in endings.items() if fd in ready), None)
 
-    def supervise(self) -> None:
-        attempt, receipt, pid = self.attempt, self.attempt.receipt, self.child.pid
-        receipt["trigger"] = self.release_and_wait()
+    def supervise(self, attempt: _Attempt) -> None:
+        receipt, pid = attempt.receipt, self.child.pid
+        receipt["trigger"] = self.release_and_wait(attempt)
         exited = receipt["trigger"] == "exit"
         members = self.cgroup.members() - ({pid} if exited else set())
         quiet = exited and not members and _wait(lambda: not self.cgroup.populated(), 0.1)
@@ -918,7 +924,7 @@ class _Supervisor:
             raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
-        if exited and not _tripped(self.tuns, receipt):  # a leftover may have had a last word
+        if exited and not self.tripped(receipt):  # a leftover may have had a last word
             if status == 137 and not self.cgroup.contains(pid):  # another eggcracker took it
                 receipt["trigger"] = "operator"
             elif quiet:
@@ -937,21 +943,21 @@ _RUNTIMES: list[tuple[str, list[bytes], list[bytes]]] = [
     ("pytorch", [b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"], []),
     ("vllm", [], [b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"]),
 ]
-# A match is a model format together with runtimes. The first profile that fits is the one.
+# A match is a model format together with runtimes. The last profile that fits is the one.
 _PROFILES = {
-    "content.gguf-ollama": ("gguf", {"ollama", "ggml"}),
     "content.gguf-llama": ("gguf", {"llama"}),
-    "content.safetensors-vllm": ("safetensors", {"vllm", "pytorch"}),
+    "content.gguf-ollama": ("gguf", {"ollama", "ggml"}),
     "content.safetensors-pytorch": ("safetensors", {"pytorch"}),
+    "content.safetensors-vllm": ("safetensors", {"vllm", "pytorch"}),
 }
 _MOST = 4 << 20  # bytes parsed or searched at a time
 
 
 def _examine(path: str, parse: Callable[..., Any], *more: str) -> Any:
-    """Parse a regular file. A FIFO or device has no size, which O_PATH shows without opening it."""
+    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
     with _IF_GONE, ExitStack() as undo:
         held = f"/proc/self/fd/{_closing(undo, os.open(path, os.O_PATH))}"
-        if os.path.getsize(held) and not os.path.isdir(held):  # /proc/kmsg has no size either
+        if stat.S_ISREG((info := os.stat(held)).st_mode) and info.st_size:  # /proc/kmsg has no size
             return parse(_closing(undo, os.open(held, os.O_RDONLY | os.O_NONBLOCK)), *more)
     return {}
 
@@ -1013,18 +1019,16 @@ def _runtimes_in(fd: int) -> set[str]:
 
 def _mapped(pid: int, maps: str, execute: str) -> dict[str, str]:
     """A path through /proc to each mapped file, which works if it is deleted or out of sight."""
-    rows = re.findall(rf"(?m)^0*(\w+)-0*(\w+) ..{execute}. \S+ (\S+ [1-9].*)", maps)
+    rows = re.findall(rf"\n(?=[^ ]+ ..{execute})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)", f"\n{maps}")
     return {file: f"/proc/{pid}/map_files/{start}-{end}" for start, end, file in rows}
 
 
 def _runtimes(pid: int, known: _Json) -> set[str]:
     """The runtimes that a process has mapped executable. `known` caches files for one pass."""
     maps = _read(f"/proc/{pid}/maps") or _read(f"/proc/{(pid := _live_thread(pid))}/maps")
-    files = re.findall(r"x[ps] \S+ (\S+ [1-9].*)", maps)
-    if unknown := set(files) - known.keys():
-        for file, path in _mapped(pid, maps, "x").items():
-            if file in unknown and isinstance(found := _examine(path, _runtimes_in), set):
-                known[file] = found
+    for file, path in (files := _mapped(pid, maps, "x")).items():
+        if file not in known and isinstance(found := _examine(path, _runtimes_in), set):
+            known[file] = found
     return {name for file in files for name in known.get(file, ())}
 
 
@@ -1033,27 +1037,29 @@ def _named(argv: Sequence[str]) -> list[str]:
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
 
 
-def _models(pid: int) -> dict[str, _Json]:
-    """The models that a process names in its arguments, has mapped, or has open."""
-    proc, models = f"/proc/{(pid := _live_thread(pid))}", {}
+def _models(pid: int, opened: _Json) -> Iterator[tuple[str, _Json]]:
+    """The models that a process was seen to open, has mapped, names in arguments, or has open."""
+    yield from opened.items()
+    proc = f"/proc/{(pid := _live_thread(pid))}"
+    paths = dict.fromkeys(_mapped(pid, _read(f"{proc}/maps"), ".").values(), "mapped")
     words = _named(_read(f"{proc}/cmdline").split("\0"))
     named = (f"{proc}/{'root' if word.startswith('/') else 'cwd'}/{word}" for word in words)
-    paths = dict.fromkeys(filter(os.path.isfile, named), "argument")
-    paths.update(dict.fromkeys(_mapped(pid, _read(f"{proc}/maps"), ".").values(), "mapped"))
+    paths.update(dict.fromkeys(filter(os.path.isfile, named), "argument"))
     paths.update({f"{proc}/fd/{fd}": "open" for fd in os.listdir(f"{proc}/fd")})
     for path, how in paths.items():
-        models.update(_examine(path, _model, how))
-    return models
+        yield from _examine(path, _model, how).items()
 
 
 def _recognise(pid: int, opened: _Json, permitted: list[str], known: _Json) -> _Json:
     """A process's runtimes, its profile if it has a model too, and the top of its workload."""
-    runtimes, models, match = _runtimes(pid, known), {**opened, **_models(pid)}, _Json()
-    for identity in sorted(models, key=permitted.__contains__):  # an unapproved model comes first
-        for profile, (kind, needs) in _PROFILES.items():
-            if not match and kind == models[identity]["model_format"] and needs <= runtimes:
-                match = {"profile": profile, "approved": identity in permitted, **models[identity]}
-                runtimes = needs
+    runtimes, match = _runtimes(pid, known), _Json()
+    fitting = {kind: name for name, (kind, needs) in _PROFILES.items() if needs <= runtimes}
+    for identity, model in _models(pid, opened):
+        if profile := fitting.get(model["model_format"]):
+            match = {"profile": profile, "approved": identity in permitted, **model}
+            runtimes = _PROFILES[profile][1]
+            if not match["approved"]:
+                break  # before some other file that is unreadable or hangs can spare it
     top, uid = pid, _uid(pid)
     while (up := int(_stat(top, _PARENT))) and _uid(up) == uid and _runtimes(up, known) & runtimes:
         top = up  # the same user's, and part of the same runtime
@@ -1203,7 +1209,7 @@ def run(
         attempt.caveat = "this does not show what it did, or had others do, while it ran"
         span = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)([smhd]?)", str(timeout or 0))
         if not span or not (tasks is None or 0 < tasks < 2**22):
-            raise Refused(f"bad limit {tasks if span else timeout!r}; see SPEC.md", "bad_value")
+            raise Refused("bad limit; write it like --timeout 10m or --tasks 200", "bad_value")
         seconds = float(span[1]) * {"m": 60, "h": 3600, "d": 86400}.get(span[2], 1)
         attempt.receipt.update(tasks_limit=tasks, tasks_limit_hit=None)
         launch = _Launch(argv, user, env, allow_network)
@@ -1215,7 +1221,7 @@ def run(
         if mark:
             os.setxattr(supervisor.cgroup.fd, _MARK, json.dumps(mark).encode())
             os.stat(mark["path"])  # a revocation is seen either here or by its mark
-        supervisor.supervise()
+        supervisor.supervise(attempt)
     return attempt.receipt
 
 
@@ -1223,7 +1229,7 @@ class _Observer:
     """The child that reads workloads' files, so that one which hangs cannot hang a kill.
     It signals nothing. It sends up each finding, with a pidfd for the top of the workload."""
 
-    def __init__(self, link: _Link, uids: set[int], approvals: _Approvals) -> None:
+    def __init__(self, link: socket.socket, uids: set[int], approvals: _Approvals) -> None:
         self.link, self.uids, self.approvals = link, uids, approvals
         self.opened: dict[tuple[int, str], _Json] = {}  # most runtimes close a model once read
         self.hung: set[int | None] = set()
@@ -1293,7 +1299,7 @@ class _Observer:
             elif pidfd >= 0 and (opener := _Process(undo, pid, pidfd)) and self.in_scope(pid):
                 item["pid"], life = pid, (pid, _stat(pid, _STARTED))
                 if (model := _model(fd, "opened")) and not opener.exited():
-                    self.opened.setdefault(life, {}).update(model)
+                    self.opened[life] = dict([*self.opened.get(life, {}).items()][-255:], **model)
                     self.inspect(pid, {})
                 elif life in self.opened and _examine(f"/proc/self/fd/{fd}", _runtimes_in):
                     self.due = min(self.due, time.monotonic() + 0.1)  # it will be mapped by then
@@ -1362,8 +1368,7 @@ def _kill_match(match: _Json, top: _Process, dry_run: bool) -> _Json:
     with _attempting("watch", "unapproved", f"The workload of pid {top.pid}", dry_run) as attempt:
         attempt.receipt.update(profile=match.pop("profile"), evidence=match)
         source = attempt.open_cgroup(name) if (name := match.pop("cgroup")) else None
-        if not attempt.hold(top.pid, lambda pid: _require_fair_game(pid) and not top.exited()):
-            raise Refused("the workload has just ended; nothing to do", "no_such_process")
+        attempt.take(top.pid, lambda _: not top.exited())
         attempt.seize("", source, None)
     return attempt.receipt
 
@@ -1406,18 +1411,15 @@ _VALUES = {"": "", "PID": r"-?[0-9]{1,20}", "N": r"[0-9]{1,20}", "NAME=VALUE": r
 _STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3, "UNAPPROVED": 4}
 
 
-def _parse(verb: str, words: list[str]) -> _Json:
+def _parse(verb: str, words: list[str], command: list[str]) -> _Json:
     """Accept just what the usage shows for this verb, so that the two cannot drift apart."""
-    if (form := _FORMS.get(verb, "")).startswith(" NAME"):
-        form, words = f"--name{form}", ["--name", *words]
+    form = _FORMS.get(verb, "").replace(" NAME ", " --name NAME ")
     shown = {row[0]: row[1:] for row in re.findall(r"(--\w[\w-]*)( [A-Z=]+)?\]?(\.*)", form)}
-    options: _Json = {"argv": []} if "COMMAND" in form else {}
-    for word in (rest := iter(words)):
-        flag, equals, text = word.partition("=")
+    options: _Json = {"argv": command[1:]} if "COMMAND" in form else {}
+    bare = "--name"  # what a word with no flag means; after a flag that repeats, one more of those
+    for word in (rest := iter(words if "COMMAND" in form else words + command)):
+        flag, equals, text = word.partition("=") if word.startswith("-") else (bare, "=", word)
         (kind, repeats), key = shown.get(flag, ("", "")), flag[2:].replace("-", "_")
-        if word == "--" and "argv" in options:
-            options["argv"] = list(rest)
-            break
         if flag not in shown or (equals and not kind) or (key in options and not repeats):
             raise ValueError(f"did not expect {word!r}" + " before --" * ("argv" in options))
         text = next(rest, "") if kind and not equals else text
@@ -1425,17 +1427,17 @@ def _parse(verb: str, words: list[str]) -> _Json:
             raise ValueError(f"expected{kind}, not {text!r}")
         value = int(text) if kind in (" PID", " N") else parts.groups() or text or True
         options[key] = [*options.get(key, []), value] if repeats else value
+        bare = flag if repeats and key != "env" else "--name"
     needed = re.findall(r"--\w[\w-]*", re.sub(r"\[.*?\]", "", form))
     given = [flag for flag in needed if flag[2:].replace("-", "_") in options]
     if len(given) != (1 if "|" in form else len(needed)):
-        raise ValueError("give " + (" or " if "|" in form else " and ").join(needed))
+        raise ValueError("expected " + re.sub(r"\s+\[.*?\]\.*", "", verb + _FORMS[verb]))
     return options
 
 
 def _carry_out(verb: str, options: _Json) -> Iterable[_Json]:
     if verb in ("scan", "watch"):
-        options.pop("all_users", None)
-        users = options.pop("user", [])
+        users = [] if options.pop("all_users", False) else options.pop("user", [])
         return _watch(users, **options) if verb == "watch" else [scan(users, **options)]
     if verb in ("approve", "revoke", "approvals"):
         return [getattr(_Approvals(options.pop("state_dir", _STATE_DIR)), verb)(**options)]
@@ -1466,15 +1468,18 @@ def _report(verb: str, receipt: _Json, reason: object) -> int:
     return failures.get(receipt["reason_code"], 125) if reason else int(receipt["exit_status"])
 
 
-def _main(words: list[str]) -> int:
-    own = words[: words.index("--")] if "--" in words else words
-    if not words or {"-h", "--help", "--version"} & {*own[: 2 if "run" in own else None]}:
-        _say(sys.stdout, f"eggcracker {__version__}" if "--version" in own else _USAGE)
+def _main() -> int:
+    if __name__ != "__main__":  # pip's entry point, which has imported us without -I -S
+        os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
+    end = [*sys.argv, "--"].index("--")
+    words, command = sys.argv[1:end], sys.argv[end:]
+    if not words or {"-h", "--help", "--version"} & {*words[: 2 if "run" in words else None]}:
+        _say(sys.stdout, f"eggcracker {__version__}" if "--version" in words else _USAGE)
         return 0 if words else 2
     try:
-        if verb := next((word for word in own if word in _FORMS), ""):
+        if verb := next((word for word in words if word in _FORMS), ""):
             words.remove(verb)
-        options = _parse(verb, words)
+        options = _parse(verb, words, command)
     except ValueError as error:
         _say(sys.stderr, f"eggcracker: {_brief(error)}; see --help")
         return 125 if verb == "run" else 2
@@ -1491,10 +1496,5 @@ def _main(words: list[str]) -> int:
         return _report(verb, failure.receipt, failure)
 
 
-def _isolated() -> None:
-    """The entry point that pip installs."""
-    os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
-
-
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1:]))
+    sys.exit(_main())

@@ -81,31 +81,38 @@ MUTANTS = {
         ("_LIBC.close(fd)  # no error", "pass  # no error"),
         ("{**env, **self.env}", "{**os.environ, **env, **self.env}"),
         ('"shared" if why else "outside"', '"outside"'),
+        (", *self.owners}", "}"),
     ],
     19: [
-        ('/pids.max", tasks)', '/pids.max", tasks + 1)'),
+        ("tasks := self.tasks)", "tasks := self.tasks + 1)"),
         ('!= f"{tasks}\\n1\\n"', "is None"),
         ("_require_nproc_room(self.tasks)", "pass"),
     ],
     20: [("else blocked)", "else blocked - {signal.SIGTSTP})"), ("os.setsid()", "pass")],
     21: [
-        ("if _tripped(self.tuns, attempt.receipt):", "if _tripped(self.tuns, {}) is None:"),
-        ("if exited and not _tripped(self.tuns, receipt):", "if exited:"),
-        ('if host.startswith("[ff") and', "if False and"),
+        ("if self.tripped(attempt.receipt):", "if self.tripped({}) is None:"),
+        ("if exited and not self.tripped(receipt):", "if exited:"),
+        ('if host[:3] == "[ff" and', "if False and"),
     ],
     22: [
         ("0 < tensors <", "0 <= tensors <"),
         ("if section and read(", "if read("),
-        ('kind == models[identity]["model_format"] and ', ""),
+        ('fitting.get(model["model_format"])', "max(fitting.values(), default=None)"),
         ('_read(f"/proc/{pid}/maps") or', '_read(f"/proc/{pid}/maps").replace("r--", "r-x") or'),
     ],
     23: [
         ("min(size, _MOST), offset", "size, offset"),
-        ("os.path.getsize(held) and not os.path.isdir(held):", "True:"),
+        ("stat.S_ISREG((info := os.stat(held)).st_mode) and", "(info := os.stat(held)) and"),
+        (" and info.st_size:", ":"),
+        ("[-255:]", ""),
     ],
     24: [("not self.uids or _uid(pid) in self.uids", "True")],
     25: [("and _uid(up) == uid and", "and"), ("_runtimes(up, known) & runtimes:", "True:")],
-    26: [("{**opened, **_models(pid)}", "_models(pid)"), ("time.monotonic() + 0.1)", "self.due)")],
+    26: [
+        ("yield from opened.items()", "pass"),
+        ("time.monotonic() + 0.1)", "self.due)"),
+        ("break  # before some other file", "pass  #"),
+    ],
     27: [('if report["uninspected"]:', "if False:"), ("for _ in range(3):", "for _ in range(1):")],
     28: [
         ("if now[key] != approved[key]", "if False"),
@@ -120,6 +127,12 @@ MUTANTS = {
     31: [
         ("self.undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)", "pass"),
         ("_LIBC.close(attempt.journal)", "pass"),
+        ("socket.MSG_CMSG_CLOEXEC", "0"),
+    ],
+    32: [
+        ("self.undo.callback(self.wake, above)", "pass"),
+        (' and _stat(above.pid, _STATE) != "T":', ":"),
+        (' and _stat(ancestor.pid, _STATE) == "T":', ":"),
     ],
 }
 

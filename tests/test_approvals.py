@@ -72,6 +72,12 @@ def test_approve_list_and_revoke(lab):
     lab.result(launch(lab)).failed(125, "approval")
 
 
+def test_models_from_a_glob_and_a_name_after_the_flags(lab):
+    record = approve(lab, "--model", "gguf2", "tensors").receipt
+    assert len(record["binding"]["models"]) == 3
+    assert lab.tool("revoke", *STATE, "chat").receipt["result"] == "REVOKED"
+
+
 def test_a_record_of_format_1_opens(lab):
     (lab.dir / "state").mkdir(0o700)
     (lab.dir / "state/old.json").write_text(FORMAT_1)

@@ -1,5 +1,8 @@
 """`kill` on hard trees. Death is checked through the test's own pidfds."""
 
+import os
+import signal
+import subprocess
 import time
 
 import pytest
@@ -121,6 +124,46 @@ def test_only_descendants_die(lab):
     child, held = int(parent.stdout.readline()), lab.hold_all()
     lab.tool("kill", "--pid", child).proven()
     assert [each.pid for each in held if not each.running()] == [child]
+
+
+@pytest.mark.intercepts
+@pytest.mark.needs("runuser")
+@pytest.mark.parametrize("outer", ["runuser", pytest.param("sudo", marks=pytest.mark.systemd)])
+def test_wrappers_that_stop_with_their_child_are_woken(lab, outer):
+    nested = [outer, "-u", "root", "--", "runuser", "-u", "root", "--"]
+    wrapper = lab.start([*nested, "sh", "-c", "echo $$; exec sleep 120"], stdout=subprocess.PIPE)
+    child = lab.hold(int(wrapper.stdout.readline()))
+    hook = once(  # let both stop, as they would on all but the fastest kills
+        lambda call: call.is_write("cgroup.kill"),
+        lambda _: eventually(lambda: state(wrapper.pid) == "T") and None,
+    )
+    Intercepted(lab, hook, "kill", "--pid", child.pid).result().proven()
+    assert child.dead() and wrapper.wait(30) == 137
+
+
+def test_no_other_ancestor_is_signalled(lab):
+    grandparent = lab.workload("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+        if os.fork() == 0:
+            if os.fork() == 0:
+                ready(); print(os.getppid(), os.getpid(), flush=True)
+            idle()
+        input(); print(len(signal.sigpending()), flush=True); idle()""")
+    parent, child = (lab.hold(int(pid)) for pid in grandparent.stdout.readline().split())
+    parent.signal(signal.SIGSTOP)
+    eventually(lambda: state(parent.pid) == "T")
+    lab.tool("kill", "--pid", child.pid).proven()
+    grandparent.stdin.write(b"\n")
+    assert grandparent.stdout.readline() == b"0\n" and state(parent.pid) == "T"
+
+
+@pytest.mark.parametrize("name", ["a/b", "a/job.service"])
+def test_owning_a_cgroup_above_is_shared_authority(lab, name):
+    (cgroup := lab.work / name).mkdir(parents=True)
+    os.chown(lab.work / "cgroup.procs", lab.uid, 0)
+    lab.workload("ready(); idle()", cgroup=cgroup)
+    receipt = lab.tool("kill", "--cgroup", cgroup).proven()
+    assert receipt["authority"] == "shared" and "cgroup above" in receipt["authority_reason"]
 
 
 def test_nested_and_threaded_cgroups(lab):

@@ -61,6 +61,22 @@ def test_calls_from_many_threads_leave_the_host_as_it_was(lab):
     assert receipts[0]["source_commit"] is None and lab.tidy()
 
 
+def test_a_hosts_children_inherit_nothing_from_a_run(lab):
+    inherited = host(
+        lab,
+        f"""
+        import concurrent.futures, subprocess, warnings
+        warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
+        os.mkfifo("fifo"), os.chmod("fifo", 0o666)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(eggcracker.run, ["cat", "fifo"], user={lab.uid}, timeout=60)
+            with open("fifo", "w"):  # the command is running until this closes
+                listing = subprocess.check_output(["ls", "/proc/self/fd"], close_fds=False)
+        print(json.dumps(listing.decode().split()))""",
+    )
+    assert inherited == ["0", "1", "2", "3"]  # the last is the listing's own
+
+
 def test_a_refusal_raises_with_its_receipt(lab):
     codes = host(
         lab,

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 
 import pytest
 from conftest import require
@@ -53,7 +54,14 @@ def test_a_canary_that_is_killed_or_stopped(lab, number):
         (keeper,) = lab.hold_all(lab.leftovers().pop() / "keeper")
         keeper.signal(number)
 
-    result = Intercepted(lab, once(at_the_kill, hit_the_keeper), PROBE).result()
+    def at_the_last_ping(call):
+        """Any earlier, and systemd might remove the keeperless scope before the proof."""
+        if at_the_kill(call):
+            kills.append(call)
+        return kills and (call.role, call.name) == (0, "sendto")
+
+    kills = []
+    result = Intercepted(lab, once(at_the_last_ping, hit_the_keeper), PROBE).result()
     receipt = result.failed(1, "canary_lost")
     assert (receipt["result"], receipt["canary_survived"]) == ("UNPROVEN", False)
     assert receipt["cleanup_complete"] and lab.tidy()
@@ -104,6 +112,19 @@ def test_a_child_that_appears_after_its_parent_was_listed(lab):
     hook = once(lambda call: call.role == 0 and call.is_write("target/cgroup.procs"), fork_now)
     Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
     assert late[0].dead()
+
+
+def test_a_unit_that_keeps_gaining_processes(lab):
+    def feed(call):
+        if call.role == 0 and call.is_write("target/cgroup.procs") and len(fed) < 50:
+            return lambda: fed.append(lab.workload(IDLE, cgroup=unit)) or time.sleep(0.2)
+        return None
+
+    (unit := lab.work / "job.service").mkdir()
+    fed = [lab.workload(IDLE, cgroup=unit)]
+    result = Intercepted(lab, feed, "kill", "--cgroup", unit).result()
+    assert result.failed(1, "capture_incomplete")["result"] == "UNPROVEN"
+    assert len(fed) > 2 and all(each.held.dead(10) for each in fed)
 
 
 def test_a_root_that_ends_before_it_is_stopped(lab):

@@ -189,9 +189,12 @@ def test_the_supervisor_kills_and_cleans_up_after_a_killed_keeper(lab):
     process = lab.running(DAEMON, "--tasks", 9)
     process.keeper.signal(signal.SIGKILL)
     assert all(each.dead(10) for each in process.tree)
-    receipt = lab.result(process).failed(125, "canary_lost")
-    assert (receipt["result"], receipt["canary_survived"]) == ("UNPROVEN", False)
-    assert lab.tidy()
+    result = lab.result(process)
+    if SYSTEMD and result.receipt["canary_survived"] is None:  # no keeper kept the scope
+        result.failed(125, "cgroup_vanished")
+    else:
+        assert result.failed(125, "canary_lost")["canary_survived"] is False
+    assert result.receipt["result"] == "UNPROVEN" and lab.tidy()
 
 
 def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):
@@ -234,6 +237,12 @@ def test_a_bad_value(lab, words, status, code):
         (lab.dir / name).chmod(mode)
     assert lab.tool("run", *words.split()).failed(status, code)["result"] == "REFUSED"
     assert lab.tidy()
+
+
+def test_a_command_line_quoted_as_one_word_stays_out_of_the_receipt(lab):
+    result = lab.run("--", "tool --token secret")
+    assert "secret" not in str(result.failed(127, "not_found"))
+    assert "no command 'tool --token secret'" in result.err
 
 
 @pytest.mark.intercepts

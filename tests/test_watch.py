@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -30,6 +31,11 @@ def killed(watcher, process, seconds=10):
     assert_proven(receipt := watcher.receipt(seconds))
     assert process.held.dead() and receipt["evidence"]["top_pid"] == process.pid
     return receipt
+
+
+def observer_of(watcher, lab):
+    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
+    return observer
 
 
 def settled(lab, *flags, **options):
@@ -102,6 +108,26 @@ def test_it_goes_on_when_its_own_file_is_removed(lab):
     watcher = Watcher(lab, tool=(tool := lab.public_tool()))
     os.unlink(tool[-1])
     assert killed(watcher, lab.workload(LOAD))["source_sha256"] == watcher.start["source_sha256"]
+
+
+def test_a_file_that_cannot_be_read_is_no_shelter(lab):
+    """This one has a size, and answers every read with EINVAL."""
+    watcher = settled(lab)
+    killed(watcher, lab.workload(f"held = open('/sys/class/net/lo/speed'); {LOAD}"))
+
+
+def test_it_remembers_a_bounded_number_of_models(lab):
+    watcher = settled(lab)
+    for number in range(256):
+        (lab.dir / str(number)).write_bytes(samples.safetensors())
+    code = "open('gguf').close(); [open(str(n)).close() for n in range({})]; ready(); input(); "
+    code += "load('llama'); idle()"
+    forgotten, remembered = (lab.workload(code.format(count)) for count in (256, 255))
+    killed(watcher, lab.workload(LOAD), 60)  # events come in order
+    for process in (forgotten, remembered):
+        process.stdin.write(b"\n")
+    killed(watcher, remembered, 20)
+    assert watcher.stop() == [] and forgotten.held.running()
 
 
 def test_innocents_live(lab):
@@ -199,7 +225,7 @@ def test_a_filesystem_that_is_mounted_later(lab):
 
 def test_it_sweeps_after_a_queue_overflow(lab):
     watcher = settled(lab)
-    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
+    observer = observer_of(watcher, lab)
     observer.signal(signal.SIGSTOP)
     with open("/proc/sys/fs/fanotify/max_queued_events") as file:
         for number in range(int(file.read()) + 1):
@@ -214,6 +240,19 @@ def test_it_sweeps_after_a_queue_overflow(lab):
     else:
         assert seen == {"event": "overflow"}
         killed(watcher, process, 5)
+
+
+def test_an_open_that_comes_without_its_pidfd_is_reported(lab):
+    watcher = settled(lab)
+    observer = observer_of(watcher, lab)
+    used = {int(fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
+    free = min(set(range(1024)) - used)  # room for the file, and none for the opener's pidfd
+    limits = resource.prlimit(observer.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, (free + 1, limits[1]))
+    (lab.dir / "client").read_bytes()
+    watcher.note("overflow")
+    resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, limits)
+    killed(watcher, lab.workload(LOAD))
 
 
 @pytest.mark.intercepts
@@ -250,7 +289,7 @@ def test_the_watchdog_is_fed_only_while_it_observes(lab):
     watcher = Watcher(lab, env={"NOTIFY_SOCKET": str(lab.dir / "notify")})
     systemd.settimeout(30)
     assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
-    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
+    observer = observer_of(watcher, lab)
     observer.signal(signal.SIGSTOP)
     systemd.settimeout(1)
     with pytest.raises(socket.timeout):
