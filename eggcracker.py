@@ -190,22 +190,22 @@ class _Cgroup:
         inside = f"{_cgroup_of(pid)}/".startswith(f"{self.name}/")
         return inside and os.access("cgroup.kill", os.F_OK, dir_fd=self.fd)
 
-    def listed(self, file: str) -> set[int]:
-        """What this file lists in the cgroup and in those below it."""
-        numbers: set[int] = set()
+    def listed(self, file: str) -> set[str]:
+        """This file's lines, here and below. Unlike "populated", lists can miss a moving task."""
+        lines: set[str] = set()
         for index, (_, _, _, fd) in enumerate(os.fwalk(dir_fd=self.fd)):
             self.descendants = index
             try:
-                numbers.update(map(int, _read(file, fd).split()))
+                lines.update(_read(file, fd).splitlines())
             except OSError as error:  # removed meanwhile, or threaded and so without processes
                 if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
                     raise
-        return numbers
+        return lines
 
     def members(self) -> set[int]:
-        pids = self.listed("cgroup.procs")
+        pids = set(map(int, self.listed("cgroup.procs")))
         # A process that was moved after its main thread exited is in cgroup.threads only.
-        for thread in self.listed("cgroup.threads") - pids:
+        for thread in set(map(int, self.listed("cgroup.threads"))) - pids:
             with _IF_GONE:
                 pids.add(int(_status(thread)["Tgid"]))
         return pids
@@ -271,7 +271,7 @@ class _Kill:
             self.gather(source)
             for process in (fresh := [p for p in self.held.values() if p not in self.moved]):
                 self.move(process, cgroup)
-            return not fresh and not (source and source.listed("cgroup.threads"))
+            return not fresh and not (source and "populated 1" in source.listed("cgroup.events"))
 
         if not settled() and not _wait(settled):
             if source:
@@ -736,7 +736,7 @@ def kill_cgroup(path: str, *, dry_run: bool = False, journal: str | None = None)
         else:
             attempt.reserve(journal)
             attempt.commit("armed")
-            for pid in (members := source.members()) - source.listed("cgroup.procs"):
+            for pid in (members := source.members()) - set(map(int, source.listed("cgroup.procs"))):
                 attempt.hold(pid, source.contains)  # cgroup.kill may miss these
             attempt.finish(source, members)
     return attempt.receipt

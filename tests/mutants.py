@@ -42,7 +42,10 @@ MUTANTS = {
         ),
         ('== "threaded\\n"', "is None"),
     ],
-    8: [("return not fresh and not", "return not")],
+    8: [
+        ("return not fresh and not", "return not"),
+        ('"populated 1" in source.listed("cgroup.events")', 'source.listed("cgroup.threads")'),
+    ],
     9: [
         ("0 if _wait(strike) else 1", "0 if strike() else 1"),
         ("for process in held:\n                process.signal(signal.SIGKILL)", "pass"),

@@ -202,6 +202,25 @@ def test_a_unit_that_its_manager_removes_at_once(lab):
     assert all(each.dead() for each in held) and not unit.exists()
 
 
+@pytest.mark.intercepts
+def test_a_process_that_hides_by_moving_within_its_unit(lab):
+    unit = lab.work / "job.service"
+    left, right = unit / "left", unit / "right"
+    left.mkdir(parents=True), right.mkdir()
+    process = lab.workload("ready(); idle()", cgroup=left)
+    other, hops = {str(left): right, str(right): left}, []
+
+    def hook(call):  # for a while, it is always in the cgroup that is not being listed
+        refuge = other.get(os.path.dirname(call.path))
+        if refuge and call.name == "read" and len(hops) < 40:
+            (refuge / "cgroup.procs").write_text(str(process.pid))
+            hops.append(refuge)
+
+    receipt = Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
+    assert process.held.dead()
+    assert (receipt["target_processes"], len(hops)) == (1, 40)
+
+
 def test_an_empty_cgroup(lab):
     assert lab.tool("kill", "--cgroup", lab.work).proven()["target_processes"] == 0
 
