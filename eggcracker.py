@@ -892,7 +892,7 @@ class _Supervisor:
             return True
         return False
 
-    def release_and_wait(self, attempt: _Attempt) -> str | None:
+    def release_and_wait(self, attempt: _Attempt) -> None:
         # A timer, because the kernel lets a long poll run up to 100 ms late. Zero never fires.
         timer = _closing(attempt.undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
         endings = {_interrupt_fd(attempt.undo): "signal", self.child.fd: "exit", timer: "timeout"}
@@ -902,16 +902,14 @@ class _Supervisor:
         _libc("timerfd_settime", timer, 0, struct.pack("4l", 0, 0, *divmod(self.ns, 10**9)), None)
         attempt.released = True
         self.link.send(b"go")
-        while True:
-            ready = _ready([*self.tuns, *endings, attempt.keeper.fd], None)
-            if self.tripped(attempt.receipt):
-                return "network"
-            if ready - set(self.tuns):  # a lost keeper has no trigger; the canary will tell
-                return next((trigger for fd, trigger in endings.items() if fd in ready), None)
+        ended: set[int] = set()  # a lost keeper has no trigger; the canary will tell
+        while not self.tripped(attempt.receipt) and not ended:
+            ended = _ready([*self.tuns, *endings, attempt.keeper.fd], None) - set(self.tuns)
+            attempt.receipt["trigger"] = next((endings[fd] for fd in endings if fd in ended), None)
 
     def supervise(self, attempt: _Attempt) -> None:
         receipt, pid = attempt.receipt, self.child.pid
-        receipt["trigger"] = self.release_and_wait(attempt)
+        self.release_and_wait(attempt)
         exited = receipt["trigger"] == "exit"
         members = self.cgroup.members() - ({pid} if exited else set())
         quiet = exited and not members and _wait(lambda: not self.cgroup.populated(), 0.1)
@@ -927,6 +925,8 @@ class _Supervisor:
         if exited and not self.tripped(receipt):  # a leftover may have had a last word
             if status == 137 and not self.cgroup.contains(pid):  # another eggcracker took it
                 receipt["trigger"] = "operator"
+                if not _wait(lambda: _cgroup_of(pid).endswith(" (deleted)")):  # so it was empty
+                    raise Unproven("it was moved out and may live; look where it went", "survivors")
             elif quiet:
                 receipt["result"] = "EXITED"
         statuses = {"exit": status, "timeout": 124, "signal": 128 + _interrupt()}

@@ -21,7 +21,10 @@ MUTANTS = {
             "            return True",
         )
     ],
-    2: [('if survivors or seen["root_populated"]:', "if False:")],
+    2: [
+        ('if survivors or seen["root_populated"]:', "if False:"),
+        ('_cgroup_of(pid).endswith(" (deleted)")', "True"),
+    ],
     3: [('if not seen["canary_survived"]:', "if False:")],
     4: [("self.gone(self.twin) and self.gone(self.owned, remove), patience", "True")],
     5: [
@@ -93,7 +96,7 @@ MUTANTS = {
     ],
     20: [("else blocked)", "else blocked - {signal.SIGTSTP})"), ("os.setsid()", "pass")],
     21: [
-        ("if self.tripped(attempt.receipt):", "if self.tripped({}) is None:"),
+        ("while not self.tripped(attempt.receipt) and", "while self.tripped({}) is not None and"),
         ("if exited and not self.tripped(receipt):", "if exited:"),
         ('if host[:3] == "[ff" and', "if False and"),
     ],

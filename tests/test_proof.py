@@ -1,5 +1,6 @@
 """Success needs every observation. Each test takes one away, at the moment that it matters."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -19,9 +20,9 @@ def at_the_kill(call):
     return call.role == 0 and call.is_write("cgroup.kill")
 
 
-@pytest.mark.parametrize("how", ["--pid", "--cgroup"])
-def test_a_task_that_will_not_die(lab, how):
-    process = lab.workload(PAIR)
+@contextlib.contextmanager
+def unkillable(lab, held):
+    """The v1 freezer holds back even SIGKILL."""
     freezer = (mount_point("freezer") or lab.dir / "freezer") / lab.cgroup.name
     if not mount_point("freezer"):
         require(GUEST, "needs the cgroup v1 freezer")
@@ -30,17 +31,34 @@ def test_a_task_that_will_not_die(lab, how):
         lab.undo.callback(os.system, f"umount {freezer.parent}")
     freezer.mkdir()
     lab.undo.callback(eventually, lambda: remove_cgroup(freezer))
-    (freezer / "cgroup.procs").write_text(str(process.pid))
+    (freezer / "cgroup.procs").write_text(str(held.pid))
     (freezer / "freezer.state").write_text("FROZEN")
     try:
         eventually(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n")
+        yield
+        assert not held.dead()
+    finally:
+        (freezer / "freezer.state").write_text("THAWED")
+        held.signal(signal.SIGKILL)
+
+
+def test_a_run_whose_survivor_another_kill_has_taken(lab):
+    process = lab.running("os.fork() or print('ready', os.getpid(), sep='\\n', flush=True); idle()")
+    with unkillable(lab, lab.hold(int(process.stdout.readline()))):
+        lab.tool("kill", "--cgroup", process.owned / "target").failed(1, "survivors")
+        process.wait(60)
+    receipt = lab.result(process).failed(125, "survivors")
+    assert (receipt["result"], receipt["trigger"]) == ("UNPROVEN", "operator")
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.parametrize("how", ["--pid", "--cgroup"])
+def test_a_task_that_will_not_die(lab, how):
+    process = lab.workload(PAIR)
+    with unkillable(lab, process.held):
         receipt = lab.tool("kill", how, process.pid if how == "--pid" else lab.work).failed(
             1, "survivors"
         )
-        assert not process.held.dead()
-    finally:
-        (freezer / "freezer.state").write_text("THAWED")
-        process.kill()
     assert (receipt["result"], receipt["pids"]) == ("UNPROVEN", [process.pid])
     assert (receipt["root_populated"], receipt["target_survivors"]) == (1, 1)
     assert receipt["trigger_to_empty_ms"] is None
