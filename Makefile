@@ -4,6 +4,7 @@ PYTHON ?= python3
 CACHE ?= /var/cache/eggcracker
 PY := .venv/bin/python
 export PYTHONDONTWRITEBYTECODE := 1
+TOOLS := PYTHONPATH=tests/support
 
 .PHONY: test test-vm test-runtimes test-faults test-mutants lint bench bench-vm qualify qualify-vm \
 	install uninstall
@@ -15,10 +16,10 @@ test-faults: need-pytest
 	FAULTS=all $(PY) -m pytest -m faults $(ARGS)
 
 test-mutants: need-pytest
-	$(PY) tests/mutants.py $(ARGS)
+	$(TOOLS) $(PY) tests/tools/mutants.py $(ARGS)
 
 test-runtimes: need-pytest
-	tests/runtimes.sh $(CACHE)/runtimes
+	tests/tools/runtimes.sh $(CACHE)/runtimes
 	RUNTIMES=$(CACHE)/runtimes $(PY) -m pytest -m runtimes $(ARGS)
 
 lint: need-ruff need-mypy
@@ -27,13 +28,13 @@ lint: need-ruff need-mypy
 	$(PY) -m mypy --strict eggcracker.py
 
 bench:
-	/usr/bin/python3 tests/bench.py $(ARGS)
+	$(TOOLS) /usr/bin/python3 tests/tools/bench.py $(ARGS)
 
 qualify:
-	/usr/bin/python3 tests/qualify.py $(ARGS)
+	$(TOOLS) /usr/bin/python3 tests/tools/qualify.py $(ARGS)
 
 # The guest has no package index, and is too slow for the fault sweep. KERNEL=6.12 picks the other.
-GUEST = TIMEOUT=3600 tests/vm.sh run $(CACHE)/vm .
+GUEST = TIMEOUT=3600 tests/tools/vm.sh run $(CACHE)/vm .
 
 test-vm: $(CACHE)/vm/root.img
 	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'not (runtimes or faults or packaging)' $(ARGS)\""
@@ -45,8 +46,8 @@ qualify-vm: $(CACHE)/vm/root.img
 	KERNEL=6.1 $(GUEST) 'make qualify ARGS=3'
 	KERNEL=6.12 $(GUEST) 'make qualify ARGS=3'
 
-$(CACHE)/vm/root.img: tests/vm.sh
-	tests/vm.sh build $(CACHE)/vm
+$(CACHE)/vm/root.img: tests/tools/vm.sh
+	tests/tools/vm.sh build $(CACHE)/vm
 
 install:
 	install -D -m 755 eggcracker.py $(DESTDIR)$(PREFIX)/bin/eggcracker

@@ -9,8 +9,6 @@ pytest.register_assert_rewrite("lab")
 from lab import GUEST, ROOT, Lab, eventually, mount_point  # noqa: E402
 from network import private_network  # noqa: E402
 
-sys.path.insert(0, str(ROOT))
-
 
 def require(condition, reason):
     """Skip where a test cannot run, except in CI, where that would hide it."""

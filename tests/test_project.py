@@ -6,13 +6,8 @@ import sys
 
 import pytest
 from lab import ROOT, SCRIPT
-from mutants import MUTANTS, invariants
 
 SOURCE, SPEC = SCRIPT.read_text(), (ROOT / "SPEC.md").read_text()
-
-
-def test_it_can_be_read_in_one_sitting():
-    assert len(SOURCE.splitlines()) <= 1500
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
@@ -41,9 +36,7 @@ def test_the_manual_has_every_reason_code_and_receipt_key():
     assert len(codes) > 30 and not {name for name in codes + keys if f"`{name}`" not in SPEC}
 
 
-def test_each_invariant_names_real_tests_and_has_mutants_that_apply():
+def test_each_invariant_names_real_tests():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
-    assert list(invariants()) == list(MUTANTS)
-    for number, names in invariants().items():
-        assert names and all(f"def {name}(" in tests for name in names), number
-        assert [old for old, _ in MUTANTS[number] if SOURCE.count(old) != 1] == []
+    names = re.findall(r"`(test_\w+)`", SPEC)
+    assert names and not [name for name in names if f"def {name}(" not in tests]

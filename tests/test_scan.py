@@ -118,7 +118,7 @@ def stall(lab):
     require(os.path.exists("/dev/fuse"), "needs FUSE")
     (point := lab.dir / "stalled").mkdir()
     server = lab.start(
-        [sys.executable, ROOT / "tests/stalled_fs.py", point], stdout=subprocess.PIPE
+        [sys.executable, ROOT / "tests/support/stalled_fs.py", point], stdout=subprocess.PIPE
     )
     lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
     lab.undo.callback(server.kill)

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SCRIPT = ROOT / "eggcracker.py"
 PYTHON = "/usr/bin/python3"  # unlike a venv's or pyenv's, any user can execute it
 TOOL = [PYTHON, "-I", "-S", str(SCRIPT)]
