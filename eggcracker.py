@@ -1,54 +1,88 @@
 #!/usr/bin/python3 -IS
 """Eggcracker: a Linux kill switch that sits outside the workload. MIT licence; see SPEC.md.
 
-Every kill takes one path. Processes are held by pidfd, stopped and gathered in a fresh cgroup.
-cgroup.kill is written until the kernel says "populated 0". Then a keeper process, which stands
-beside the target as a canary, must answer. The receipt holds what was observed and nothing else.
-Each part below uses only the parts above it. Cut off after part 2, the file is a working module."""
+Processes are held by pidfd, stopped, and gathered in a cgroup. cgroup.kill is written until the
+kernel says "populated 0". Then the keeper, a child that stands beside the target as a canary, must
+answer. The receipt holds what was observed: an error is never taken to mean "gone".
 
-from __future__ import annotations
+The file has six parts, and each uses only those above it. Preflight and the probe run part 1 alone.
+Every signal, move and cgroup.kill is in parts 1 and 2, which together are a working module.
+"""
 
+# ==== 1 Prove: host checks, pidfds, cgroups, the keeper, the kill and its receipt =================
+
+import os
+import sys
+
+__version__ = "1.1.0"
+__all__ = ["Refused", "Unproven", "preflight", "probe"]
+_IS_COMMAND = __name__ == "__main__"
+
+if sys.hexversion < 0x03090000:  # the file keeps to the syntax of 3.6, so that this is reached
+    print("eggcracker: this Python is too old; use Python 3.9 or later", file=sys.stderr)
+    sys.exit(3)
+
+
+def _hurry() -> bool:
+    """As root's command, get ahead of ordinary processes if that is allowed. No child inherits it."""
+    try:
+        if _IS_COMMAND and os.geteuid() == 0 and os.sched_getparam(0).sched_priority == 0:
+            os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+            return True
+    except OSError:
+        pass
+    return False
+
+
+if sys.argv[1:2] == ["kill"] and "--dry-run" not in sys.argv:
+    _hurry()  # on an overloaded machine, the imports below would take seconds
+
+import argparse
 import ctypes
 import errno
+import fcntl
 import functools
 import gc
 import hashlib
 import json
-import os
 import pwd
 import re
 import resource
 import select
-import shutil
 import signal
 import socket
 import stat
 import struct
-import subprocess
-import sys
-import tempfile
+import termios
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
-
-__version__ = "1.0.0"
-__all__ = ["Refused", "Unproven", "kill_cgroup", "kill_tree", "preflight", "probe"]
-
-# ==== 1 Contain: pidfds, cgroups, capture, and the one function that kills and proves =============
+from typing import Any, NamedTuple, NoReturn, Optional, TypedDict, Union
 
 _Json = dict[str, Any]
 _PATIENCE = 5.0  # seconds given to the kernel, systemd or a child for any one step
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # by number, because some Python builds lack them
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_NOBODY = 65534
+_INTERRUPTS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_STATE, _PARENT, _FLAGS, _STARTED = 3, 4, 9, 22  # fields of /proc/PID/stat
-_IF_GONE = suppress(FileNotFoundError, ProcessLookupError)  # a process can vanish at any moment
+
+_SYS_PIDFD_SEND_SIGNAL = 424  # by number, because some builds of Python lack these two
+_SYS_PIDFD_OPEN = 434
+_PF_EXITING = 0x4
+_CAP_SYS_ADMIN = 1 << 21
+_FAN_CLOEXEC = 0x1
+_FAN_NONBLOCK = 0x2
+_FAN_REPORT_PIDFD = 0x80
+
+# ---- Failures, and small kernel calls ----
 
 
 class _Failure(Exception):
     def __init__(self, reason: str, code: str = "system_error", **more: Any) -> None:
         super().__init__(_brief(reason))
+        self._code = code
         result = type(self).__name__.upper()
         self.receipt = {"result": result, "reason_code": code, "reason": str(self), **more}
 
@@ -61,15 +95,30 @@ class Unproven(_Failure):
     """It acted, and something may be alive or left behind."""
 
 
+def _explain(error: BaseException) -> tuple[str, str]:
+    """The reason and the reason code for any error."""
+    if isinstance(error, _Failure):
+        return str(error), error._code
+    if isinstance(error, OSError) and error.errno == errno.ENODEV:
+        return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
+    if isinstance(error, PermissionError):
+        return f"{error}; use sudo, on a host that passes --preflight-only", "privilege"
+    return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
+
+
 def _brief(value: object) -> str:
     """One short line of ASCII, whatever a workload has named its files."""
     text = re.sub(r"[^ -~]", "?", str(value))
-    return text if len(text) < 300 else f"{text[:150]}...{text[-150:]}"
+    if len(text) < 300:
+        return text
+    return f"{text[:150]}...{text[-150:]}"
 
 
 def _libc(function: str, *arguments: Any) -> int:
-    if (result := int(getattr(_LIBC, function)(*arguments))) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), function)
+    result: int = getattr(_LIBC, function)(*arguments)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), function)
     return result
 
 
@@ -78,616 +127,924 @@ def _closing(undo: ExitStack, fd: int) -> int:
     return fd
 
 
-def _read(path: str, dir_fd: int | None = None) -> str:
-    with open(os.open(path, os.O_RDONLY, dir_fd=dir_fd), "rb", buffering=0) as file:
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.read())
 
 
-def _write(path: str, value: object, dir_fd: int | None = None) -> None:
-    with open(os.open(path, os.O_WRONLY, dir_fd=dir_fd), "wb", buffering=0) as file:
-        file.write(str(value).encode())
+def _write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
 
 
-def _ready(fds: Iterable[int], seconds: float | None, event: int = select.POLLIN) -> set[int]:
+def _is_gone(path: str) -> bool:
+    """Only ENOENT shows that it is gone. Any other error is raised."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return True
+    return False
+
+
+def _poll(events: Mapping[int, int], seconds: Optional[float]) -> set[int]:
+    """The descriptors that have their event, or an error, within this time. None is for ever."""
     poller = select.poll()
-    for fd in fds:
+    for fd, event in events.items():
         poller.register(fd, event)
-    return {fd for fd, _ in poller.poll(None if seconds is None else seconds * 1000)}
+    if seconds is None:
+        return {fd for fd, _ in poller.poll()}
+    return {fd for fd, _ in poller.poll(seconds * 1000)}
+
+
+def _readable(fds: Iterable[int], seconds: Optional[float] = 0) -> set[int]:
+    return _poll(dict.fromkeys(fds, select.POLLIN), seconds)
 
 
 def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
     """Look again and again, because cgroup notifications come at least 10 ms apart."""
     start = time.monotonic()
     while not condition():
-        if (elapsed := time.monotonic() - start) > seconds:
+        elapsed = time.monotonic() - start
+        if elapsed > seconds:
             return False
-        time.sleep(min(elapsed / 20, 0.02))
+        time.sleep(min(0.0001 + elapsed / 20, 0.02))
     return True
 
 
-def _pids() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+# ---- Processes ----
 
 
-def _stat(pid: int, field: int) -> str:
-    """A field as proc(5) numbers them. The name in field 2 may hold any byte."""
-    return _read(f"/proc/{pid}/stat").rpartition(") ")[2].split(" ", field)[field - 3]
+class _Stat(NamedTuple):
+    state: str
+    parent: int
+    session: int
+    flags: int
+    started: int  # in clock ticks since boot
+    ignored: int  # a mask of signals
 
 
-def _status(pid: int) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^(\w+):\t(.*)$", _read(f"/proc/{pid}/status")))
+def _proc(pid: int, file: str) -> str:
+    """A process's file in /proc. ProcessLookupError says that this very process is gone."""
+    try:
+        return _read(f"/proc/{pid}/{file}")
+    except FileNotFoundError:
+        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
 
 
-def _lineage(pid: int) -> Iterator[int]:
-    while pid:
-        yield pid
-        pid = int(_stat(pid, _PARENT))
+def _stat(pid: int) -> _Stat:
+    # The name before these fields may hold any byte. proc(5) numbers them from 3.
+    field = _proc(pid, "stat").rpartition(") ")[2].split()
+    numbers = (int(field[number - 3]) for number in (4, 6, 9, 22, 33))
+    return _Stat(field[0], *numbers)
 
 
-def _uid(pid: int) -> int:
-    return os.stat(f"/proc/{pid}").st_uid
+def _status(pid: int, key: str) -> list[str]:
+    return _status_field(_proc(pid, "status"), key)
+
+
+def _status_field(status: str, key: str) -> list[str]:
+    return status.split(f"\n{key}:")[1].partition("\n")[0].split()
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
 
 
 def _live_thread(pid: int) -> int:
     """Once a main thread has exited, /proc shows the truth only under the other threads."""
-    return int(os.listdir(f"/proc/{pid}/task")[-1]) if _stat(pid, _STATE) == "Z" else pid
+    if _stat(pid).flags & _PF_EXITING:
+        for thread in _threads(pid):
+            with suppress(ProcessLookupError):
+                if not _stat(thread).flags & _PF_EXITING:
+                    return thread
+    return pid
 
 
 def _cgroup_of(pid: int, controller: str = "") -> str:
     """A process's cgroup, below its hierarchy's mount point. The root's name is empty."""
-    rows = re.findall(r"(?m)^\d+:([^:]*):(.*)$", _read(f"/proc/{_live_thread(pid)}/cgroup"))
-    return "".join(name for key, name in rows if controller in key.split(",")).rstrip("/")
-
-
-def _mounts() -> Iterator[tuple[str, str, str, list[str]]]:
-    """Each mount's root, mount point, filesystem type and filesystem options."""
-    for fields in (line.split(" ") for line in _read("/proc/self/mountinfo").split("\n") if line):
-        point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), fields[4])
-        yield fields[3], point, fields[-3], fields[-1].split(",")
-
-
-def _hierarchy(controller: str = "") -> str:
-    """Where cgroup2, or the v1 hierarchy of a controller, is mounted. Empty if it is not."""
-    for root, point, kind, options in _mounts():
-        wanted = kind == "cgroup" and controller in options if controller else kind == "cgroup2"
-        if wanted and root == "/" and os.path.exists(f"{point}/cgroup.procs"):
-            return point
-    return ""
+    for line in _proc(_live_thread(pid), "cgroup").split("\n"):
+        _, controllers, name = line.split(":", 2)
+        if controller in controllers.split(","):
+            return name.rstrip("/")
+    raise OSError(errno.ENODATA, f"process {pid} is in no such hierarchy")
 
 
 class _Process:
     """A process held by a pidfd, which unlike a pid can never come to mean another."""
 
-    def __init__(self, undo: ExitStack, pid: int, fd: int | None = None) -> None:
+    def __init__(self, undo: ExitStack, pid: int) -> None:
         self.pid = pid
-        self.fd = _closing(undo, _libc("syscall", _PIDFD_OPEN, pid, 0) if fd is None else fd)
+        try:
+            self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
+        except OSError as error:
+            # Either is the answer for a thread, and for a reaped pid that still names a session.
+            if error.errno in (errno.EINVAL, errno.ENOENT) and _status(pid, "Tgid") != [str(pid)]:
+                raise ProcessLookupError(errno.ESRCH, f"{pid} is a thread") from None
+            raise
 
     def signal(self, number: int) -> bool:
         """False once the process is reaped, which is when its pid may be given to another."""
-        with _IF_GONE:
-            return _libc("syscall", _PIDFD_SEND_SIGNAL, self.fd, number, None, 0) == 0
-        return False
+        try:
+            _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, self.fd, number, None, 0)
+        except ProcessLookupError:
+            return False
+        return True
 
     def exited(self) -> bool:
-        return bool(_ready([self.fd], 0))
+        return bool(_readable([self.fd]))
+
+
+class _Child(NamedTuple):
+    process: _Process
+    link: socket.socket
+
+
+def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) -> _Child:
+    """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
+
+    If the role fails, its last message is the reason code and the reason. `undo` kills and reaps it.
+    """
+    link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with far, ExitStack() as early:
+        early.enter_context(link)
+        pid = os.fork()
+        if pid == 0:
+            try:
+                gc.freeze()  # a host program's finalizers must not run twice
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                os.setsid()
+                for fd in set(map(int, os.listdir("/proc/self/fd"))) - {far.fileno(), *fds}:
+                    _LIBC.close(fd)  # no error matters, and the listing's own is closed already
+                role(far)
+            except Exception as error:
+                reason, code = _explain(error)
+                far.send(_brief(f"{code} {reason}").encode())
+            finally:
+                os._exit(125)
+        undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
+        undo.push(early.pop_all())
+    link.settimeout(_PATIENCE)
+    process = _Process(undo, pid)
+    undo.callback(process.signal, signal.SIGKILL)
+    return _Child(process, link)
+
+
+# ---- Cgroups ----
+
+
+def _walk(top: str) -> Iterator[str]:
+    """A short path to each cgroup below this one, deepest first, and then to this one.
+
+    A workload can nest cgroups past PATH_MAX and any limit on recursion or descriptors, so one
+    descriptor moves down and up. That is safe because cgroups cannot be moved to another parent.
+    """
+
+    def enter(name: str) -> None:
+        with ExitStack() as step:
+            there = _closing(step, os.open(name, os.O_DIRECTORY, dir_fd=here))
+            os.dup2(there, here, inheritable=False)
+
+    def folders() -> list[str]:
+        with os.scandir(here) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    with ExitStack() as undo:
+        here = _closing(undo, os.open(top, os.O_DIRECTORY))
+        trail = [(top, folders())]
+        while trail:
+            name, unvisited = trail[-1]
+            if unvisited:
+                below = unvisited.pop()
+                try:
+                    enter(below)
+                except FileNotFoundError:
+                    continue
+                trail.append((below, folders()))
+                continue
+            trail.pop()
+            if trail:
+                enter("..")
+                yield f"/proc/self/fd/{here}/{name}"
+    yield top
+
+
+def _listed(path: str) -> set[int]:
+    """The ids in a cgroup's list. A removed cgroup has none, and a threaded one no processes."""
+    try:
+        return set(map(int, _read(path).split()))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+            return set()
+        raise
+
+
+class _Members(NamedTuple):
+    pids: set[int]
+    headless: set[int]  # those that were moved after their main thread had exited
+    descendants: int  # the cgroups below that were read
 
 
 class _Cgroup:
     """A cgroup held by descriptors, since a manager may put a new one at the same path."""
 
-    def __init__(self, undo: ExitStack, name: str) -> None:
-        self.name, self.path = name, _hierarchy() + name
-        self.fd = _closing(undo, os.open(self.path, os.O_DIRECTORY | os.O_NOFOLLOW))
-        self.switch = _closing(undo, os.open("cgroup.kill", os.O_WRONLY, dir_fd=self.fd))
-        self.events = _closing(undo, os.open("cgroup.events", os.O_RDONLY, dir_fd=self.fd))
+    def __init__(self, undo: ExitStack, mount: str, name: str) -> None:
+        self.name = name
+        fd = _closing(undo, os.open(mount + name, os.O_DIRECTORY | os.O_NOFOLLOW))
+        self.path = f"/proc/self/fd/{fd}"
+        self.switch = _closing(undo, os.open("cgroup.kill", os.O_WRONLY, dir_fd=fd))
+        self.events = _closing(undo, os.open("cgroup.events", os.O_RDONLY, dir_fd=fd))
 
-    def populated(self) -> int:
+    def kill(self) -> None:
+        os.write(self.switch, b"1")
+
+    def admit(self, process: _Process) -> None:
+        """Move a process here. The kernel takes a bare pid, which is safe for an unreaped child."""
+        _write(f"{self.path}/cgroup.procs", process.pid)
+
+    def populated(self) -> bool:
         """Raises ENODEV if the cgroup has vanished, which is not "populated 0"."""
-        return int(os.pread(self.events, 256, 0).split(b"populated ")[1].split()[0])
+        return b"populated 0" not in os.pread(self.events, 256, 0)
 
-    def contains(self, pid: int) -> bool:
-        """The name means this cgroup for as long as its files exist."""
-        inside = f"{_cgroup_of(pid)}/".startswith(f"{self.name}/")
-        return inside and os.access("cgroup.kill", os.F_OK, dir_fd=self.fd)
-
-    def listed(self, file: str) -> set[str]:
-        """This file's lines, here and below. Unlike "populated", lists can miss a moving task."""
-        lines: set[str] = set()
-        for index, (_, _, _, fd) in enumerate(os.fwalk(dir_fd=self.fd)):
-            self.descendants = index
-            try:
-                lines.update(_read(file, fd).splitlines())
-            except OSError as error:  # removed meanwhile, or threaded and so without processes
-                if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
-                    raise
-        return lines
-
-    def members(self) -> set[int]:
-        pids = set(map(int, self.listed("cgroup.procs")))
-        # A process that was moved after its main thread exited is in cgroup.threads only.
-        for thread in set(map(int, self.listed("cgroup.threads"))) - pids:
-            with _IF_GONE:
-                pids.add(int(_status(thread)["Tgid"]))
-        return pids
+    def members(self) -> _Members:
+        """The processes here and below. Unlike "populated", lists can miss a task that moves."""
+        deadline = time.monotonic() + _PATIENCE
+        pids: set[int] = set()
+        threads: set[int] = set()
+        cgroups = 0
+        for path in _walk(self.path):
+            if time.monotonic() > deadline:
+                raise TimeoutError("there are too many cgroups to list")
+            pids |= _listed(f"{path}/cgroup.procs")
+            threads |= _listed(f"{path}/cgroup.threads")
+            cgroups += 1
+        headless = set()
+        for thread in threads - pids:
+            with suppress(ProcessLookupError):
+                headless.add(int(_status(thread, "Tgid")[0]))
+        return _Members(pids | headless, headless - pids, cgroups - 1)
 
 
-class _Kill:
-    """One kill: what it holds, whether it has acted, and what it has seen."""
-
-    def __init__(self, receipt: _Json, dry_run: bool) -> None:
-        self.receipt, self.dry_run, self.undo = receipt, dry_run, ExitStack()
-        self.held: dict[int, _Process] = {}
-        self.moved: set[_Process] = set()
-        self.started: float | None = None  # set just before the first signal
-        self.misplaced = False  # a bystander got into the cgroup, which must not be killed now
-
-    def holds(self, pid: int) -> bool:
-        return pid in self.held and not self.held[pid].exited()
-
-    def hold(self, pid: int, belongs: Callable[[int], bool]) -> bool:
-        """Open, then look, then check for life: only so is the process held the one seen."""
-        with _IF_GONE:
-            process = _Process(self.undo, pid)
-            if belongs(pid) and not process.exited():
-                self.held[pid] = process
-                return True
-        return False
-
-    def stop(self, processes: Iterable[_Process]) -> None:
-        for process in () if self.dry_run else processes:
-            self.started = self.started or time.monotonic()
-            process.signal(signal.SIGSTOP)
-
-    def gather(self, source: _Cgroup | None) -> None:
-        """Hold and stop the members of a cgroup, or else the descendants of what is held."""
-        self.stop(set(self.held.values()) - self.moved)
-        belongs = source.contains if source else lambda pid: self.holds(int(_stat(pid, _PARENT)))
-        children: dict[int, list[int]] = {}
-        for pid in () if source else _pids() - self.held.keys():
-            with _IF_GONE:  # the kernel's own lists of children drop entries as siblings exit
-                children.setdefault(int(_stat(pid, _PARENT)), []).append(pid)
-        for pid in (queue := list(source.members() if source else self.held)):
-            if not self.holds(pid) and self.hold(pid, belongs):
-                self.stop([self.held[pid]])
-            queue += children.pop(pid, [])
-
-    def move(self, process: _Process, cgroup: _Cgroup) -> None:
-        """A move takes a bare pid, so it is checked before and after."""
-        self.moved.add(process)
-        with _IF_GONE:
-            if not process.exited():
-                _write("cgroup.procs", process.pid, cgroup.fd)
-                self.misplaced = not process.signal(0) and cgroup.contains(process.pid)
-        if self.misplaced:
-            home = _hierarchy() + _cgroup_of(int(_stat(process.pid, _PARENT)))
-            _write(f"{home}/cgroup.procs", process.pid)
-            raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
-
-    def capture(self, source: _Cgroup | None, cgroup: _Cgroup) -> None:
-        """Stop and move processes until no new one appears. A fork can finish after SIGSTOP but
-        not across a move, so its child is either seen in the next round or born in the cgroup."""
-
-        def settled() -> bool:
-            self.gather(source)
-            for process in (fresh := [p for p in self.held.values() if p not in self.moved]):
-                self.move(process, cgroup)
-            return not fresh and not (source and "populated 1" in source.listed("cgroup.events"))
-
-        if not settled() and not _wait(settled):
-            if source:
-                os.write(source.switch, b"1")
-            raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
-
-    def kill_and_prove(self, cgroup: _Cgroup, canary: Callable[[], bool]) -> None:
-        """Kill the cgroup and the held processes. Return only after seeing that they are gone."""
-        seen, held = self.receipt, set(self.held.values())
-        seen["primitive"] = "pidfd-stop+cgroup.kill" if held else "cgroup.kill"
-        started = self.started = self.started or time.monotonic()
-        self.stop(held)
-
-        def strike() -> bool:
-            # Before Linux 6.14 a fork can outrun cgroup.kill, so it is repeated. It can also miss
-            # a process whose main thread has exited, so the pidfds get SIGKILL too.
-            os.write(cgroup.switch, b"1")
-            for process in held:
-                process.signal(signal.SIGKILL)
-            return _wait(lambda: not cgroup.populated(), 0.25)
-
-        seen["root_populated"] = 0 if _wait(strike) else 1
-        if not seen["root_populated"]:
-            seen["trigger_to_empty_ms"] = round((time.monotonic() - started) * 1000, 3)
-            _wait(lambda: all(process.exited() for process in held))
-        survivors = cgroup.members() | {process.pid for process in held if not process.exited()}
-        seen.update(target_survivors=len(survivors), descendant_cgroups_checked=cgroup.descendants)
-        seen["canary_survived"] = canary()
-        if survivors or seen["root_populated"]:
-            seen["pids"] = sorted(survivors)[:100]
-            raise Unproven("the target outlived SIGKILL; look for frozen or D tasks", "survivors")
-        if not seen["canary_survived"]:
-            raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
+# ---- The host, and preflight ----
 
 
-# ==== 2 Prove: the owned cgroup and its keeper, the receipt, preflight, probe and kill ============
-
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_NOBODY = 65534
-_FANOTIFY = 0x83  # FAN_CLOEXEC | FAN_NONBLOCK | FAN_REPORT_PIDFD
-_LIMIT_LOCK = threading.Lock()  # threads take turns to lift the descriptor limit
-# The command blocks these, and heeds them only where that is safe. A library leaves them be.
-_INTERRUPTS = {1, 2, 3, 15} if __name__ == "__main__" else set()  # HUP, INT, QUIT, TERM
-_RECEIPT_KEYS = """schema mode time source_sha256 source_commit trigger target_processes authority
-    result primitive root_populated target_survivors descendant_cgroups_checked trigger_to_empty_ms
-    cleanup_complete canary_survived conclusion"""
+class _Mount(NamedTuple):
+    device: str  # major:minor, which all mounts of one filesystem share
+    root: str
+    point: str
+    kind: str
+    source: str
+    options: str
 
 
-def _interrupt() -> int:
-    return min(signal.sigpending() & _INTERRUPTS, default=0)
+def _mounts() -> Iterator[_Mount]:
+    def unescape(field: str) -> str:
+        return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+    for line in _read("/proc/self/mountinfo").split("\n")[:-1]:
+        _, _, device, root, point, *_, kind, source, options = line.split(" ")
+        yield _Mount(device, root, unescape(point), kind, unescape(source), unescape(options))
 
 
-def _systemd_bus() -> str:
-    """Empty without systemd, and in a PID namespace, where the host's would misread our pids."""
-    if not os.path.isdir("/run/systemd/system") or _read("/proc/1/comm") != "systemd\n":
-        return ""
-    return f"/run/user/{os.geteuid()}/bus" if os.geteuid() else "/run/dbus/system_bus_socket"
+def _hierarchy(kind: str, option: str) -> Optional[str]:
+    """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
+    for mount in _mounts():
+        wanted = mount.kind == kind and mount.root == "/" and option in mount.options
+        if wanted and not _is_gone(f"{mount.point}/cgroup.procs"):
+            return mount.point
+    return None
 
 
-def _account(user: str | int) -> pwd.struct_passwd:
+class _Host(NamedTuple):
+    mount: str  # of cgroup2
+    pids_mount: Optional[str]  # of the pids controller, on a hybrid host
+    systemd: bool
+    bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
+    home: str  # the name of the cgroup that the owned one goes below
+
+
+def _is_delegated(directory: str) -> bool:
+    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(directory))
+    return bool(marked) and os.access(directory, os.W_OK)
+
+
+def _find_host(limit_tasks: bool = False) -> _Host:
+    """See where a cgroup of our own can go without leaving the caller's limits behind."""
+    mount = _hierarchy("cgroup2", "")
+    if mount is None:
+        raise OSError("no cgroup2 is mounted from its root")
+    pids_mount = _hierarchy("cgroup", "pids")
+    caller = _cgroup_of(os.getpid())
+    # In a PID namespace, the host's systemd would misread our pids.
+    systemd = not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
+    unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", caller)
+    # The pids controller cannot be switched on below the caller's cgroup, since that is populated.
+    can_nest = unit and (pids_mount or not limit_tasks)
+    if not systemd or (unit and can_nest and _is_delegated(mount + unit[0])):
+        return _Host(mount, pids_mount, systemd, None, caller)
+
+    uid = os.geteuid()
+    if uid == 0:
+        bus, manager = "/run/dbus/system_bus_socket", ""
+    else:
+        bus, manager = f"/run/user/{uid}/bus", f"/user.slice/user-{uid}.slice/user@{uid}.service"
+    slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))*", caller)
+    return _Host(mount, pids_mount, systemd, bus, slices[0] if slices else manager)
+
+
+def _busctl() -> Optional[str]:
+    folders = [*_PATH.split(":"), "/run/current-system/sw/bin"]  # the last is NixOS's
+    paths = (f"{folder}/busctl" for folder in folders)
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+
+def _account(user: Union[str, int]) -> pwd.struct_passwd:
     """Look up a name or a uid. A uid needs no account."""
-    numeric = re.fullmatch(r"[0-9]{1,10}", name := str(user)) and int(name) < 2**32 - 1
-    with suppress(KeyError, ValueError):
-        return pwd.getpwuid(int(name)) if numeric else pwd.getpwnam(name)
-    if not numeric:
-        raise Refused(f"there is no user {name!r}; give a name or a numeric uid", "unknown_user")
-    return pwd.struct_passwd((name, "", int(name), int(name), "", "/", ""))
-
-
-def preflight(operator: str | int | None = None) -> _Json:
-    """Report what this host offers, changing nothing. Every acting command starts with this."""
-    report: _Json = {"result": "PREFLIGHT_PASSED", "changes_made": False, "checks": []}
-
-    @contextmanager
-    def check(name: str, need: str, fix: str) -> Iterator[Callable[[object], None]]:
-        required = name not in ("offline_boundary", "task_limit", "fanotify")
-        found = {"name": name, "required": required, "ok": None, "seen": f"{need}: unknown"}
+    name = str(user)
+    if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32 - 1:
         try:
-            yield lambda ok: found.update(ok=bool(ok), seen=f"{need}: {'met' if ok else 'unmet'}")
-        except Exception as error:
-            found.update(ok=False, seen=f"{need}: unmet ({error})")
-        report["checks"].append({**found, "fix": fix if found["ok"] is False else None})
+            return pwd.getpwuid(int(name))
+        except KeyError:
+            return pwd.struct_passwd((name, "", int(name), int(name), "", "/", ""))
+    try:
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        reason = f"there is no user {name!r}; give a name or a numeric uid"
+        raise Refused(reason, "unknown_user") from None
 
-    with check("proc", "a /proc of this PID namespace", "remount it, without hidepid") as saw:
-        saw(os.readlink("/proc/self") == str(os.getpid()) and _stat(1, _STATE))
-    with check("pidfd", "pidfd calls", "allow system calls 424, 434") as saw, ExitStack() as undo:
-        saw(_Process(undo, os.getpid()).signal(0))
-    with check("cgroup2", "a writable cgroup2", "mount cgroup2 read-write") as saw:
-        saw(_hierarchy() and not os.statvfs(_hierarchy()).f_flag & os.ST_RDONLY)
-    with check("cgroup_kill", "cgroup.kill", "use Linux 5.14 or later") as saw:
-        if files := next((f for _, _, f in os.walk(_hierarchy()) if "cgroup.type" in f), None):
-            saw("cgroup.kill" in files)  # the root cgroup has neither file
-    with check("privilege", "root, or a delegated cgroup", "use sudo") as saw:
-        door = _systemd_bus() or _hierarchy() + _cgroup_of(os.getpid())
-        saw(os.geteuid() == 0 or os.access(door, os.W_OK))
-    with check("service_manager", "access to systemd, if any", "install D-Bus, busctl") as saw:
-        bus = _systemd_bus()
-        saw(not bus or (os.path.exists(bus) and shutil.which("busctl", path=_PATH)))
+
+def _is_admin() -> bool:
+    return bool(int(_status(os.getpid(), "CapEff")[0], 16) & _CAP_SYS_ADMIN)
+
+
+def _listener(flags: int = 0) -> int:
+    """A fanotify group that is told of opens, and has no say in them."""
+    flags |= _FAN_CLOEXEC | _FAN_NONBLOCK | _FAN_REPORT_PIDFD
+    return _libc("fanotify_init", flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+_Seen = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
+
+
+def _see_proc() -> _Seen:
+    if os.readlink("/proc/self") != str(os.getpid()):
+        return False, "/proc is another PID namespace's"
+    if _is_gone("/proc/1/stat"):
+        return False, "/proc hides other users' processes"
+    _stat(1)
+    return True, "/proc is this PID namespace's, and shows pid 1"
+
+
+def _see_pidfd() -> _Seen:
+    with ExitStack() as undo:
+        return _Process(undo, os.getpid()).signal(0), "pidfd_open and pidfd_send_signal answer"
+
+
+def _see_cgroup2(host: _Host) -> _Seen:
+    layout = "hybrid" if any(mount.kind == "cgroup" for mount in _mounts()) else "unified"
+    if os.statvfs(host.mount).f_flag & os.ST_RDONLY:
+        return False, f"cgroup2, {layout}, read-only"
+    return True, f"cgroup2, {layout}, read-write"
+
+
+def _see_cgroup_kill(host: _Host) -> _Seen:
+    for name in [".", *os.listdir(host.mount)]:  # the root cgroup has neither file
+        with suppress(NotADirectoryError, FileNotFoundError, PermissionError):
+            files = os.listdir(f"{host.mount}/{name}")
+            if "cgroup.kill" in files:
+                return True, "a cgroup has cgroup.kill"
+            if "cgroup.type" in files and not _is_gone(f"{host.mount}/{name}"):
+                return False, "a cgroup has no cgroup.kill"
+    return None, "no cgroup but the root, so none to look in"
+
+
+def _see_privilege(host: _Host) -> _Seen:
+    if os.geteuid() == 0:
+        return True, "root"
+    if os.access(host.bus or host.mount + host.home, os.W_OK):
+        return True, "not root, with a user manager or a delegated cgroup"
+    return False, "not root, with no user manager or delegated cgroup"
+
+
+def _see_service_manager(host: _Host) -> _Seen:
+    if not host.systemd:
+        return True, "no systemd"
+    if not host.bus:
+        return True, "systemd, which has delegated this cgroup"
+    if _is_gone(host.bus):
+        return False, "systemd, without its bus"
+    if not _busctl():
+        return False, "systemd, without busctl"
+    return True, "systemd, its bus and busctl"
+
+
+def _see_operator(operator: Union[str, int]) -> _Seen:
+    if pwd.getpwuid(_account(operator).pw_uid).pw_uid == 0:
+        return False, "the operator is root"
+    return True, "the operator has an account, and is not root"
+
+
+def _see_offline_boundary() -> _Seen:
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return False, "no access to /dev/net/tun"
+    if not _is_admin():
+        return None, "/dev/net/tun; user namespaces were not tried"
+    return True, "/dev/net/tun and CAP_SYS_ADMIN"
+
+
+def _see_task_limit() -> _Seen:
+    host = _find_host(limit_tasks=True)
+    if host.pids_mount:
+        return True, "the pids controller, in cgroup v1"
+    above = host.mount if host.bus else host.mount + host.home
+    if "pids" in _read(f"{above}/cgroup.subtree_control").split():
+        return True, "the pids controller, in cgroup2"
+    return False, "the pids controller is off here"
+
+
+def _see_fanotify() -> _Seen:
+    os.close(_listener())
+    return True, "fanotify, with pidfds"
+
+
+def _check(name: str, see: Callable[[], _Seen], fix: str, required: bool = True) -> _Json:
+    try:
+        ok, seen = see()
+    except Exception as error:
+        ok, seen = False, _brief(error)
+    remedy = fix if ok is False else None
+    return {"name": name, "required": required, "ok": ok, "seen": seen, "fix": remedy}
+
+
+def _process_checks() -> list[_Json]:
+    return [
+        _check("proc", _see_proc, "mount this PID namespace's /proc, without hidepid"),
+        _check("pidfd", _see_pidfd, "allow system calls 424 and 434"),
+    ]
+
+
+def _cgroup_checks(host: Callable[[], _Host]) -> list[_Json]:
+    return [
+        _check("cgroup2", lambda: _see_cgroup2(host()), "mount cgroup2 read-write"),
+        _check("cgroup_kill", lambda: _see_cgroup_kill(host()), "use Linux 5.14 or later"),
+        _check("privilege", lambda: _see_privilege(host()), "use sudo"),
+        _check("service_manager", lambda: _see_service_manager(host()), "install D-Bus, busctl"),
+    ]
+
+
+def _require(checks: Iterable[_Json], **report: Any) -> None:
+    for check in checks:
+        if check["required"] and check["ok"] is False:
+            reason = f"{check['name']}: {check['seen']}; {check['fix']}"
+            raise Refused(reason, check["name"], **report)
+
+
+def _checked_host(limit_tasks: bool = False) -> _Host:
+    """Every acting command starts here, with preflight's required checks."""
+    host = functools.cache(lambda: _find_host(limit_tasks))
+    _require(_process_checks() + _cgroup_checks(host))
+    return host()
+
+
+def preflight(operator: Union[str, int, None] = None) -> _Json:
+    """Report what this host offers, changing nothing."""
+    checks = _process_checks() + _cgroup_checks(functools.cache(_find_host))
     if operator is not None:
-        with check("operator", "a real, non-root operator account", "name one") as saw:
-            saw(pwd.getpwuid(_account(operator).pw_uid).pw_uid != 0)
-    with check("offline_boundary", "TUN and network namespaces", "use --allow-network") as saw:
-        tun = os.access("/dev/net/tun", os.R_OK | os.W_OK)
-        if not tun or int(_status(os.getpid())["CapEff"], 16) >> 21 & 1:  # CAP_SYS_ADMIN
-            saw(tun)
-    with check("task_limit", "the pids controller", "enable it, or omit --tasks") as saw:
-        parent = _hierarchy() + ("" if _systemd_bus() else _cgroup_of(os.getpid()))
-        saw(_hierarchy("pids") or "pids" in _read(f"{parent}/cgroup.subtree_control"))
-    with check("fanotify", "fanotify, or watch only sweeps", "use sudo, on Linux 5.15+") as saw:
-        saw(_libc("close", _libc("fanotify_init", _FANOTIFY, os.O_RDONLY)) == 0)
-    if failed := next((c for c in report["checks"] if c["required"] and c["fix"]), None):
-        report["result"] = "PREFLIGHT_BLOCKED"
-        raise Refused(f"need for {failed['seen']}; {failed['fix']}", failed["name"], **report)
-    return report
+        checks.append(_check("operator", lambda: _see_operator(operator), "name such an account"))
+    checks += [
+        _check("offline_boundary", _see_offline_boundary, "use --allow-network", required=False),
+        _check("task_limit", _see_task_limit, "enable it, or omit --tasks", required=False),
+        _check("fanotify", _see_fanotify, "use sudo, on Linux 5.15+", required=False),
+    ]
+    report = {
+        "schema": "eggcracker.preflight.v1",
+        **_source(),
+        "kernel": os.uname().release,
+        "python": sys.version.split()[0],
+        "changes_made": False,
+        "checks": checks,
+    }
+    _require(checks, **report, result="PREFLIGHT_BLOCKED")
+    return {**report, "result": "PREFLIGHT_PASSED"}
 
 
-def _digest(path: str) -> str:
+# ---- The keeper, and the cgroup that we own ----
+
+
+class _Site(NamedTuple):
+    """The directories of an owned cgroup."""
+
+    name: str
+    directory: str
+    twin: Optional[str]  # in the v1 pids hierarchy, if --tasks has made it
+    managed: bool  # a scope, which systemd must remove itself or it may keep the unit
+
+
+def _locate(host: _Host, keeper: int, unit: str) -> _Site:
+    """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
+    above = _cgroup_of(keeper).partition(f"/{unit}")[0]
+    twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
+    managed = host.systemd and above.endswith(".slice")
+    return _Site(f"{above}/{unit}", f"{host.mount}{above}/{unit}", twin, managed)
+
+
+def _remove(directory: Optional[str]) -> bool:
+    """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
+    if directory is None:
+        return True
+    with suppress(OSError):  # it is busy or gone, and the look below tells which
+        for path in _walk(directory):
+            os.rmdir(path)
+    return _is_gone(directory)
+
+
+def _require_cleared(site: _Site) -> None:
+    clear = _is_gone if site.managed else _remove
+    if not _wait(lambda: _remove(site.twin) and clear(site.directory)):
+        reason = f"the cgroup {os.path.basename(site.name)} is left; empty and rmdir it"
+        raise Unproven(reason, "cleanup_failed")
+
+
+def _keep(host: _Host, unit: str, link: socket.socket) -> None:
+    """The keeper. It answers pings as the canary, and its leaf stops systemd from deleting the
+    scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
+    with suppress(OSError), ExitStack() as undo:  # any failure here counts as a hang-up
+        supervisor = _Process(undo, os.getppid())  # a host program's fork may hold the link open
+        while supervisor.fd not in _readable([link.fileno(), supervisor.fd], None):
+            ping = link.recv(16)
+            if not ping:
+                break
+            link.send(ping)
+    site = _locate(host, os.getpid(), unit)
+    while not (_remove(f"{site.directory}/target") and _remove(site.twin)):
+        with suppress(OSError):
+            _write(f"{site.directory}/target/cgroup.kill", 1)
+        time.sleep(0.02)
+    if not site.managed and not _remove(site.directory):
+        _write(f"{os.path.dirname(site.directory)}/cgroup.procs", os.getpid())
+        _wait(lambda: _remove(site.directory))
+
+
+class _Keeper:
+    """The supervisor's side of the keeper."""
+
+    def __init__(self, undo: ExitStack, host: _Host) -> None:
+        self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
+        self.process, self.link = _spawn(undo, lambda link: _keep(host, self.unit, link))
+        if not self.answers():
+            raise Refused("the keeper did not start; try again", "canary_lost")
+
+    def answers(self) -> bool:
+        ping = os.urandom(16)
+        try:
+            self.link.send(ping)
+            return self.link.recv(16) == ping
+        except OSError:
+            return False
+
+    def dismiss(self) -> None:
+        """Give it a moment to clean up, and then end it."""
+        if not self.process.exited():
+            self.link.shutdown(socket.SHUT_WR)
+            _readable([self.process.fd], 1)
+        self.process.signal(signal.SIGKILL)
+
+
+def _start_scope(host: _Host, unit: str, pids: list[int], limits: Sequence[str]) -> None:
+    """systemd places the processes itself, since from an ssh login we have no right to."""
+    import subprocess
+
+    settings = [
+        f"PIDs au {len(pids)} {' '.join(map(str, pids))}",
+        # Delegate=true would switch on cpuset too, which before Linux 6.2 unpins other processes.
+        "DelegateControllers as 1 pids",
+        "CollectMode s inactive-or-failed",
+        "TimeoutStopUSec t 2000000",
+        *limits,
+    ]
+    if host.home.endswith(".slice"):
+        settings.append(f"Slice s {os.path.basename(host.home)}")
+    call = f"""{_busctl()} --address=unix:path={host.bus} call org.freedesktop.systemd1
+        /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
+        ssa(sv)a(sa(sv)) {unit} fail {len(settings)} {" ".join(settings)} 0"""
+    reply = subprocess.run(call.split(), env={}, capture_output=True, timeout=30)
+    if reply.returncode or not _wait(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
+        raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
+
+
+class _Scope:
+    """A fresh cgroup of our own. The keeper is in one leaf, and the other is the target."""
+
+    def __init__(
+        self,
+        undo: ExitStack,
+        host: _Host,
+        child: Optional[_Process] = None,
+        limits: Sequence[str] = (),
+    ) -> None:
+        self.keeper = _Keeper(undo, host)
+        if host.bus:
+            pids = [process.pid for process in (self.keeper.process, child) if process]
+            _start_scope(host, self.keeper.unit, pids, limits)
+        self.site = _locate(host, self.keeper.process.pid, self.keeper.unit)
+        undo.callback(self.close)
+        if not host.bus:
+            os.mkdir(self.site.directory, 0o755)
+        for leaf in ("keeper", "target"):
+            os.mkdir(f"{self.site.directory}/{leaf}", 0o755)
+        _Cgroup(undo, host.mount, f"{self.site.name}/keeper").admit(self.keeper.process)
+        self.target = _Cgroup(undo, host.mount, f"{self.site.name}/target")
+        if child:
+            self.target.admit(child)
+
+    def close(self) -> None:
+        """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
+        self.keeper.dismiss()
+        _require_cleared(self.site)
+
+
+# ---- Authority: could the workload have left its cgroup? ----
+
+
+class _Powers(NamedTuple):
+    uids: frozenset[int]  # real, effective, saved and filesystem
+    gids: frozenset[int]
+    capable: bool
+
+
+def _powers(pids: Iterable[int]) -> set[_Powers]:
+    """The credentials among these processes. Each thread has its own."""
+    found = set()
+    queue = [(pid, True) for pid in pids]
+    for task, is_leader in queue:
+        try:
+            status = _proc(task, "status")
+        except ProcessLookupError:
+            continue
+        uids = _status_field(status, "Uid")
+        gids = _status_field(status, "Gid") + _status_field(status, "Groups")
+        capable = int(_status_field(status, "CapPrm")[0], 16) != 0
+        found.add(_Powers(frozenset(map(int, uids)), frozenset(map(int, gids)), capable))
+        if is_leader and _status_field(status, "Threads") != ["1"]:
+            queue += [(thread, False) for thread in _threads(task)]
+    return found
+
+
+def _way_out(host: _Host, powers: Iterable[_Powers], cgroups: Iterable[str]) -> Optional[str]:
+    """How processes with these powers could leave these cgroups, if they could."""
+    # A move takes write access to cgroup.procs in a common ancestor of both ends.
+    above = {name[: slash.start()] for name in cgroups for slash in re.finditer("/", name)}
+    doors = [os.stat(f"{host.mount}{name}/cgroup.procs") for name in above]
+    for uids, gids, capable in powers:
+        if uids & {0, os.geteuid()}:
+            return "the workload ran as root, or as the supervisor's user"
+        if capable:
+            return "the workload had capabilities"
+        for door in doors:
+            by_group = door.st_gid in gids and door.st_mode & stat.S_IWGRP
+            if door.st_uid in uids or by_group or door.st_mode & stat.S_IWOTH:
+                return "the workload's user could move processes to a cgroup above"
+        if not all(_is_gone(f"/run/user/{uid}/systemd/private") for uid in uids):
+            return "the workload's user has a systemd manager, which can move or start processes"
+    return None
+
+
+class _Census(NamedTuple):
+    processes: int
+    way_out: Optional[str]
+
+
+def _census(host: _Host, pids: Collection[int], *cgroups: str) -> _Census:
+    try:
+        return _Census(len(pids), _way_out(host, _powers(pids), cgroups))
+    except OSError:
+        return _Census(len(pids), "the workload's powers could not be read")
+
+
+# ---- The kill, its proof and its receipt ----
+
+
+class _Proof(NamedTuple):
+    """What was observed after a kill."""
+
+    held: bool  # some processes were stopped through pidfds
+    populated: bool
+    milliseconds: Optional[float]
+    survivors: frozenset[int]
+    descendants: int
+    canary: bool
+    strays: frozenset[int] = frozenset()  # live processes that may have been in the tree
+    unaided: bool = False  # a command had ended by itself, and left nothing to kill
+
+
+def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: float) -> _Proof:
+    """Kill a cgroup and the held processes, wherever those are, and look at what is left."""
+
+    def strike() -> bool:
+        # Before Linux 6.14 a fork can outrun cgroup.kill, so it is repeated. It can also miss a
+        # process whose main thread has exited, so the pidfds get SIGKILL too.
+        cgroup.kill()
+        for process in held:
+            process.signal(signal.SIGKILL)
+        return _wait(lambda: not cgroup.populated(), 0.25)
+
+    for process in held:
+        process.signal(signal.SIGSTOP)
+    empty = _wait(strike)
+    milliseconds = None
+    if empty:
+        milliseconds = round((time.monotonic() - began) * 1000, 3)
+        _wait(lambda: all(process.exited() for process in held))
+    left = cgroup.members()
+    survivors = frozenset(left.pids | {process.pid for process in held if not process.exited()})
+    canary = keeper.answers()
+    return _Proof(bool(held), not empty, milliseconds, survivors, left.descendants, canary)
+
+
+def _judge(proof: Optional[_Proof]) -> str:
+    """The only place where a kill becomes a success. Anything less raises Unproven."""
+    if proof is None:
+        raise Unproven("nothing was observed; check by hand")
+    if proof.populated or proof.survivors:
+        raise Unproven("the target outlived SIGKILL; look for frozen or D tasks", "survivors")
+    if not proof.canary:
+        raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
+    if proof.strays:
+        reason = "a process ended in mid-capture and may have left orphans; look at `pids`"
+        raise Unproven(reason, "capture_incomplete")
+    return "EXITED" if proof.unaided else "TERMINATED"
+
+
+def _sha256(fd: int, progress: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    for chunk in iter(lambda: os.read(fd, 1 << 20), b""):
+        digest.update(chunk)
+        progress()
     return digest.hexdigest()
+
+
+def _commit(folder: str) -> Optional[str]:
+    """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
+    try:
+        if '\nname = "eggcracker"\n' not in _read(f"{folder}/pyproject.toml"):
+            return None
+        head = _read(f"{folder}/.git/HEAD").removeprefix("ref:").strip()
+        if "/" not in head:
+            text = head
+        elif _is_gone(f"{folder}/.git/{head}"):
+            text = _read(f"{folder}/.git/packed-refs")
+        else:
+            text = _read(f"{folder}/.git/{head}")
+    except OSError:
+        return None
+    found = re.search(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(head)})?$", text)
+    return found[1] if found else None
 
 
 @functools.cache  # a watch goes on with this code after its file is replaced
 def _source() -> _Json:
-    here, commit = os.path.dirname(__file__) or ".", None
-    with suppress(OSError, IndexError):
-        if '\nname = "eggcracker"\n' in _read(f"{here}/pyproject.toml"):
-            ref = _read(f"{here}/.git/HEAD").split()[-1]
-            file = ref if os.path.exists(f"{here}/.git/{ref}") else "packed-refs"
-            text = _read(f"{here}/.git/{file}") if "/" in ref else ref
-            commit = re.findall(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(ref)})?$", text)[0]
-    return {"source_sha256": _digest(__file__), "source_commit": commit}
+    digest = None
+    with suppress(FileNotFoundError), open(__file__, "rb") as file:  # it was piped into Python
+        digest = _sha256(file.fileno())
+    return {"source_sha256": digest, "source_commit": _commit(os.path.dirname(__file__) or ".")}
 
 
-def _sync_folder(path: str) -> None:
-    with ExitStack() as undo:
-        os.fsync(_closing(undo, os.open(os.path.dirname(path) or ".", os.O_DIRECTORY)))
+class _Details(TypedDict, total=False):
+    """The keys that only some receipts have. _Attempt.receipt spells all the others."""
+
+    pids: Optional[list[int]]
+    placement: Optional[str]
+    exit_status: int
+    ended_within_grace: Optional[bool]
+    tasks_limit: Optional[int]
+    tasks_limit_hit: Optional[bool]
+    network_protocol: str
+    network_destination: str
+    hint: str
+    profile: str
+    evidence: _Json
 
 
-def _spawn(undo: ExitStack, role: Callable[..., Any], *fds: int) -> tuple[_Process, socket.socket]:
-    """Fork a child with its own session, every signal blocked, these fds and a link to us."""
-    link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with far:
-        if (pid := os.fork()) == 0:
-            try:
-                gc.freeze()  # a host program's finalizers must not run twice
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-                os.setsid()
-                for fd in {int(fd) for fd in os.listdir("/proc/self/fd")} - {far.fileno(), *fds}:
-                    _LIBC.close(fd)  # no error matters, and the listing's own is closed already
-                role(far)
-            except Exception as error:
-                far.send(_brief(error).encode())
-            finally:
-                os._exit(125)
-    undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG))  # unless the host has
-    undo.enter_context(link).settimeout(_PATIENCE)
-    child = _Process(undo, pid)
-    undo.callback(child.signal, signal.SIGKILL)
-    return child, link
+class _Attempt:
+    """The notes on one attempt, as a `with` block. Leaving the block cleans up, and then raises
+    Refused or Unproven unless every step succeeded."""
 
+    def __init__(self, mode: str, trigger: Optional[str], subject: str, caveat: str) -> None:
+        self.mode = mode
+        self.trigger = trigger
+        self.subject = _brief(subject)
+        self.caveat = caveat  # what a success does not show
+        self.time = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        self.undo = ExitStack()
+        self.source: _Json = {"source_sha256": None, "source_commit": None}
+        self.acted = False  # the target was signalled, or the command let go
+        self.census: Optional[_Census] = None
+        self.proof: Optional[_Proof] = None
+        self.details: _Details = {}
+        self.clean: Optional[bool] = None
+        self.archive: Callable[[_Json], None] = lambda receipt: None
 
-class _Attempt(_Kill):
-    """A kill with its journal, its keeper and its owned cgroup."""
+    def check_host(self, limit_tasks: bool = False) -> _Host:
+        self.source = _source()
+        if self.source["source_sha256"] is None:
+            raise Refused("a receipt must name its source; run the script from a file")
+        return _checked_host(limit_tasks)
 
-    unit = owned = twin = ""  # the owned cgroup's name, its directory, and its twin's in cgroup v1
-    target, caveat = "", "this misses any process that left earlier, and a manager may restart it"
-    uids = owners = frozenset[int]()  # of the workload, and of the cgroups above a named one
-    journal = -1
-    released = False  # a launched command has been let go
+    def hurry(self) -> None:
+        if _hurry():
+            self.undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
 
-    def reserve(self, journal: str | None) -> None:
-        """Make the journal durable before anything else changes, then start the keeper."""
-        if journal is not None:
-            try:
-                self.journal = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            except OSError as error:
-                raise Refused(f"{error}; name a new file for --journal", "journal") from None
-            self.record("reserved")
-            _sync_folder(journal)
-        self.unit = f"/eggcracker-{os.urandom(8).hex()}.scope"
-        self.twin = (v1 := _hierarchy("pids")) and v1 + _cgroup_of(os.getpid(), "pids") + self.unit
-        if not self.dry_run:
-            self.keeper, self.link = _spawn(self.undo, self.keep)
-            self.undo.callback(self.dismiss)
-            if not self.ping():
-                raise Refused("the keeper did not start; try again", "canary_lost")
-
-    def locate(self, keeper: int) -> str:
-        """The owned cgroup is where systemd has put the keeper, or else below the caller's own."""
-        return _cgroup_of(keeper).partition(self.unit)[0] + self.unit
-
-    def gone(self, directory: str, remove: bool = True) -> bool:
-        """Try to remove a cgroup and those below it, and see whether it is gone."""
-        for folder, _, _ in os.walk(directory, topdown=False) if remove else ():
-            with suppress(OSError):
-                os.rmdir(folder)
-        return not os.path.exists(directory)
-
-    def keep(self, link: socket.socket) -> None:
-        """The keeper. It answers pings as the canary, and its leaf stops systemd from deleting the
-        scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
-        with suppress(OSError), ExitStack() as undo:
-            supervisor = _Process(undo, os.getppid())  # a host program's fork may hold the link
-            while supervisor.fd not in _ready([link.fileno(), supervisor.fd], None):
-                if not link.send(link.recv(16)):
-                    break
-        owned = _hierarchy() + self.locate(os.getpid())
-        while not (self.gone(f"{owned}/target") and self.gone(self.twin)):
-            with suppress(OSError):
-                _write(f"{owned}/target/cgroup.kill", 1)
-            time.sleep(0.02)
-        if not _systemd_bus() and not self.gone(owned):
-            _write(f"{os.path.dirname(owned)}/cgroup.procs", 0)
-            _wait(lambda: self.gone(owned))
-
-    def record(self, phase: str | None) -> None:
-        """Add a phase to the journal, or with None the receipt."""
-        entry = {"schema": "eggcracker.journal.v1", "phase": phase, "time": time.time()}
-        line = json.dumps(entry if phase else self.receipt).encode() + b"\n"
-        try:
-            while self.journal >= 0 and line:
-                line = line[os.write(self.journal, line) :]
-                os.fsync(self.journal)
-        except OSError as error:
-            raise Refused(f"the journal is incomplete: {error}; free space", "journal") from None
-
-    def ping(self) -> bool:
-        with suppress(OSError):
-            self.link.send(token := os.urandom(16))
-            return self.link.recv(16) == token
-        return False
-
-    def start_scope(self, pids: list[int], limits: Sequence[str]) -> None:
-        """systemd places the processes itself, since from an ssh login we have no right to."""
-        settings = [f"PIDs au {len(pids)} {' '.join(map(str, pids))}", "Delegate b true", *limits]
-        settings += ["CollectMode s inactive-or-failed", "TimeoutStopUSec t 2000000"]
-        call = f"""busctl --address=unix:path={_systemd_bus()} call org.freedesktop.systemd1
-            /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
-            ssa(sv)a(sa(sv)) {self.unit[1:]} fail {len(settings)} {" ".join(settings)} 0"""
-        reply = subprocess.run(call.split(), env={"PATH": _PATH}, capture_output=True, timeout=30)
-        if reply.returncode or not _wait(lambda: all(self.unit in _cgroup_of(p) for p in pids)):
-            raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
-
-    def own(self, child: _Process | None = None, *limits: str) -> _Cgroup:
-        """Make a fresh cgroup with the keeper in one leaf, and return the other: the target."""
-        if _systemd_bus():
-            self.start_scope([each.pid for each in (self.keeper, child) if each], limits)
-        self.owned = _hierarchy() + (name := self.locate(self.keeper.pid))
-        for directory in (self.owned, f"{self.owned}/keeper", f"{self.owned}/target"):
-            os.makedirs(directory, 0o755, exist_ok=directory == self.owned)
-        self.move(self.keeper, _Cgroup(self.undo, f"{name}/keeper"))
-        target = _Cgroup(self.undo, f"{name}/target")
-        if child:
-            self.move(child, target)
-            self.held[child.pid] = child
-        return target
-
-    def dismiss(self) -> None:
-        """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
-        if not self.misplaced:
-            self.link.shutdown(socket.SHUT_WR)
-            _ready([self.keeper.fd], 1)
-        self.keeper.signal(signal.SIGKILL)
-        remove = not _systemd_bus()  # systemd must remove its scope, or it may keep the unit
-        patience = 0 if self.receipt["root_populated"] else _PATIENCE
-        if not _wait(lambda: self.gone(self.twin) and self.gone(self.owned, remove), patience):
-            raise Unproven(f"the cgroup {self.unit} is left; empty and rmdir it", "cleanup_failed")
-
-    def commit(self, phase: str) -> None:
-        """The last moment at which to refuse."""
-        self.record(phase)
-        if not self.started and _interrupt():
+    def heed_interrupts(self) -> None:
+        """The command blocks signals, and looks for them at the last moment that it can refuse."""
+        if _IS_COMMAND and not self.acted and signal.sigpending() & _INTERRUPTS:
             raise Refused("a signal arrived before anything was done; try again", "interrupted")
-        if not self.started and any(process.exited() for process in self.held.values()):
-            raise Refused("the target has just ended; look for its orphans", "no_such_process")
 
-    def note(self, pids: Collection[int]) -> None:
-        """Count the target, and see whether it has the power to leave."""
-        for pid in pids:
-            with _IF_GONE:
-                self.uids |= {_uid(pid)}
-        why, above = None, f"{os.path.dirname(self.owned) or _hierarchy()}/cgroup.procs"
-        if self.uids & {0, os.geteuid(), os.stat(above).st_uid, *self.owners}:
-            why = "the workload ran as root, as the supervisor, or as the owner of a cgroup above"
-        elif any(os.path.exists(f"/run/user/{uid}/systemd/private") for uid in self.uids):
-            why = "the workload's user has a systemd manager, which can move or start processes"
-        self.receipt.update(authority="shared" if why else "outside", authority_reason=why)
-        self.receipt["target_processes"] = len(pids)
+    def prove(self, proof: _Proof) -> None:
+        self.proof = proof
+        if proof.populated or proof.survivors or proof.strays:
+            self.details["pids"] = sorted(proof.survivors or proof.strays)[:100]
+        _judge(proof)
 
-    def finish(self, cgroup: _Cgroup, pids: Collection[int]) -> None:
-        self.note(pids)
-        self.kill_and_prove(cgroup, self.ping)
-        seen = f"{self.target} is gone: its cgroup read populated 0 and the canary answered"
-        self.receipt.update(result="TERMINATED", conclusion=f"{seen}; {self.caveat}.")
-        self.record("empty")
-
-    def take(self, pid: int, belongs: Callable[[int], bool]) -> None:
-        """Hold the top of a tree, unless it is on the never-kill list."""
-        if not self.hold(pid, belongs):
-            raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
-        if pid == 1 or int(_stat(pid, _FLAGS)) & 0x00200000:  # PF_KTHREAD
-            raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
-        if pid in _lineage(os.getpid()):
-            raise Refused(f"pid {pid} has this tool below it; use another shell", "contains_self")
-        self.held[pid].signal(0)  # are we allowed to?
-        with _IF_GONE:  # su and sudo stop when their child does, and its death does not wake them
-            for above in [_Process(self.undo, each) for each in [*_lineage(pid)][1:9]]:
-                if above.pid in _lineage(pid) and _stat(above.pid, _STATE) != "T":
-                    self.undo.callback(self.wake, above)
-
-    def wake(self, ancestor: _Process) -> None:
-        with _IF_GONE:
-            if self.started and _stat(ancestor.pid, _STATE) == "T":
-                ancestor.signal(signal.SIGCONT)
-
-    def open_cgroup(self, path: str) -> _Cgroup:
-        """Open a cgroup given as a directory, or as /proc/PID/cgroup names it, unless refused."""
-        top, given = _hierarchy(), path.removeprefix("0::")
-        directory = os.path.abspath(given)
-        if os.path.isabs(given) and not f"{directory}/".startswith(f"{top}/"):
-            directory = os.path.normpath(top + directory)
-        if directory == top:
-            raise Refused("that is the root cgroup; name one below it", "protected")
-        inside = given and directory.startswith(f"{top}/") and not os.path.ismount(directory)
-        if not (inside and os.path.isdir(directory) and os.path.realpath(directory) == directory):
-            raise Refused(f"{path!r} is no cgroup; give its real path in {top}", "bad_cgroup")
-        cgroup = _Cgroup(self.undo, directory.removeprefix(top))
-        if _read("cgroup.type", cgroup.fd) == "threaded\n":
-            raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
-        if os.getpid() in (members := cgroup.members()):
-            raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
-        if members & {0, 1}:  # 0 stands for a process that our PID namespace cannot see
-            raise Refused("that cgroup holds init or unseen processes; name another", "protected")
-        for slash in re.finditer("/", cgroup.name):  # to own a cgroup above is to have a way out
-            self.owners |= {os.stat(f"{top}{cgroup.name[: slash.end()]}cgroup.procs").st_uid}
-        return cgroup
-
-    def seize(self, origin: str, source: _Cgroup | None, journal: str | None) -> None:
-        """Bring running processes from the cgroup named origin to the owned one, and kill them."""
-        self.undo.enter_context(_LIMIT_LOCK)
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))  # a pidfd per process
-        if self.dry_run or self.receipt["mode"] == "watch":  # a loading model will not wait
-            self.gather(source)
-        self.reserve(journal)
-        if self.dry_run:
-            self.note(self.held)
-            self.receipt["conclusion"] = f"{self.target} would be killed; nothing was touched."
-            return self.receipt.update(result="DRY_RUN", pids=sorted(self.held)[:100])
-        cgroup = self.own()
-        common = os.path.commonpath([cgroup.path, _hierarchy() + origin])
-        if not os.access(f"{common}/cgroup.procs", os.W_OK):
-            raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
-        self.commit("armed")
-        self.capture(source, cgroup)
-        return self.finish(cgroup, self.held)
+    def receipt(self, failure: Optional[_Failure] = None) -> _Json:
+        census, proof = self.census, self.proof
+        if isinstance(failure, Unproven):
+            result = "UNPROVEN"
+            conclusion = "may be alive or have left something behind; nothing is proven"
+        elif failure:
+            result = "REFUSED"
+            conclusion = "was not touched; nothing is proven"
+        elif not self.acted:
+            result = "DRY_RUN"
+            conclusion = "would be killed; nothing was touched"
+        else:
+            result = _judge(proof)
+            conclusion = "is gone: its cgroup read populated 0 and the canary answered; "
+            conclusion += self.caveat
+        receipt = {
+            "schema": "eggcracker.receipt.v1",
+            "mode": self.mode,
+            "time": self.time,
+            **self.source,
+            "trigger": self.trigger,
+            "target_processes": census and census.processes,
+            "authority": census and ("shared" if census.way_out else "outside"),
+            "result": result,
+            "primitive": proof and ("pidfd-stop+cgroup.kill" if proof.held else "cgroup.kill"),
+            "root_populated": proof and int(proof.populated),
+            "target_survivors": proof and len(proof.survivors),
+            "descendant_cgroups_checked": proof and proof.descendants,
+            "trigger_to_empty_ms": proof and proof.milliseconds,
+            "cleanup_complete": self.clean,
+            "canary_survived": proof and proof.canary,
+            "conclusion": f"{self.subject} {conclusion}.",
+            "authority_reason": census and census.way_out,
+            **self.details,
+        }
+        if failure:
+            receipt.update(reason_code=failure._code, reason=str(failure))
+            if self.mode == "probe" or failure._code == "not_found":
+                receipt.update(reason=None, pids=None)  # publish no path, and no mistyped command
+        return receipt
 
     def failure(self, error: BaseException) -> _Failure:
-        acted = self.started or self.released
-        failure = _explain(error, Unproven if acted else Refused)
-        seen = "may be alive or have left something behind" if acted else "was not touched"
-        self.receipt.update(failure.receipt, conclusion=f"{self.target} {seen}; nothing is proven.")
-        if self.receipt["mode"] == "probe" or self.receipt["reason_code"] == "not_found":
-            self.receipt.update(reason=None, pids=None)  # publish no path, and no mistyped command
-        failure.receipt = self.receipt
+        kind = Unproven if self.acted else Refused
+        failure = kind(*_explain(error))
+        failure.receipt = self.receipt(failure)
         return failure
 
+    def __enter__(self) -> "_Attempt":
+        return self
 
-def _explain(error: BaseException, kind: type[_Failure] = Refused) -> _Failure:
-    if isinstance(error, _Failure):
-        return kind(str(error), error.receipt["reason_code"])
-    if isinstance(error, OSError) and error.errno == errno.ENODEV:
-        return kind("the cgroup was removed before the proof; check by hand", "cgroup_vanished")
-    if isinstance(error, PermissionError):
-        return kind(f"{error}; use sudo, on a host that passes --preflight-only", "privilege")
-    return kind(f"{type(error).__name__}: {error}; see what --preflight-only says")
+    def __exit__(self, _kind: object, error: Optional[BaseException], _trace: object) -> None:
+        try:
+            self.undo.close()
+            self.clean = True
+        except Exception as later:
+            self.clean = False
+            error = error or later
+        try:
+            self.archive(self.failure(error).receipt if error else self.receipt())
+        except Exception as later:
+            error = error or later
+        if isinstance(error, (KeyboardInterrupt, SystemExit)):
+            raise error
+        if error:
+            raise self.failure(error) from error
 
 
-@contextmanager
-def _attempting(mode: str, trigger: Any, target: str, dry_run: bool = False) -> Iterator[_Attempt]:
-    """Check the host, run the block, clean up, and raise unless every step succeeded."""
-    receipt = dict.fromkeys(_RECEIPT_KEYS.split())
-    receipt.update(schema="eggcracker.receipt.v1", mode=mode, trigger=trigger)
-    attempt, error = _Attempt(receipt, dry_run), None
-    attempt.target = _brief(target)
-    try:
-        receipt.update(_source(), time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
-        preflight()
-        yield attempt
-    except BaseException as caught:
-        error = caught
-        for process in attempt.held.values() if attempt.started or attempt.released else ():
-            with suppress(OSError):  # whatever went wrong, nothing stays stopped
-                process.signal(signal.SIGKILL)
-    try:
-        attempt.undo.close()
-        receipt["cleanup_complete"] = True
-    except Exception as caught:
-        receipt["cleanup_complete"], error = False, error or caught
-    failure = attempt.failure(error) if error else None
-    try:
-        attempt.record(None)
-    except Refused as caught:
-        failure = failure or attempt.failure(caught)
-    _LIBC.close(attempt.journal)  # it is synced, so an error here would lose nothing
-    if failure:
-        raise error if isinstance(error, (KeyboardInterrupt, SystemExit)) else failure
+# ---- The probe ----
 
 
 def _test_tree(link: socket.socket) -> None:
     """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
     if os.geteuid() == 0:
+        os.setgroups([])
+        os.setresgid(_NOBODY, _NOBODY, _NOBODY)
         os.setresuid(_NOBODY, _NOBODY, _NOBODY)
     link.settimeout(60)
     if link.recv(16) == b"go":
@@ -697,339 +1054,1560 @@ def _test_tree(link: socket.socket) -> None:
 
 
 def probe() -> _Json:
-    """Start a harmless parent and child, kill them by the production path, and prove it."""
-    with _attempting("probe", "probe", "The test tree") as attempt:
-        attempt.caveat = "this does not show that any real workload is contained"
-        attempt.reserve(None)
+    """Start a harmless parent and child, kill them as any target is killed, and prove it."""
+    caveat = "this does not show that any real workload is contained"
+    with _Attempt("probe", "probe", "The test tree", caveat) as attempt:
+        host = attempt.check_host()
         parent, link = _spawn(attempt.undo, _test_tree)
-        cgroup = attempt.own(parent)
+        scope = _Scope(attempt.undo, host, parent)
         link.send(b"go")
-        attempt.hold(int(link.recv(512)), lambda pid: parent.pid in _lineage(pid))
-        if len(attempt.held) != 2 or cgroup.members() != set(attempt.held):
+        answer = link.recv(512).decode()
+        if not answer.isdigit():
+            raise Refused(f"the test tree did not start: {answer}; try again", "admission")
+        child = _Process(attempt.undo, int(answer))
+        pids = {parent.pid, child.pid}
+        if scope.target.members().pids != pids or child.exited():
             raise Refused("the test tree is not in its cgroup; try again", "admission")
-        attempt.commit("armed")
-        attempt.finish(cgroup, attempt.held)
-    return attempt.receipt
+        attempt.census = _census(host, pids, scope.target.name)
+        attempt.heed_interrupts()
+        attempt.acted = True
+        attempt.prove(_kill(scope.target, [parent, child], scope.keeper, time.monotonic()))
+    return attempt.receipt()
 
 
-def kill_tree(pid: int, *, dry_run: bool = False, journal: str | None = None) -> _Json:
+# ---- The command line of preflight and the probe ----
+
+_STDIN, _STDOUT, _STDERR = range(3)
+_PREFLIGHT = "--preflight-only"
+_PROBE = "--i-understand-this-kills-a-test-tree"
+_STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3, "UNAPPROVED": 4}
+
+
+def _send(fd: int, data: bytes, seconds: Optional[float]) -> bytes:
+    """Write for as long as the reader makes room within this time, and return what is left."""
+    while data and _poll({fd: select.POLLOUT}, seconds):
+        written = os.write(fd, data[: select.PIPE_BUF])  # a pipe that polls ready takes this much
+        data = data[written:]
+    return data
+
+
+def _say(fd: int, text: str, seconds: Optional[float] = _PATIENCE) -> bool:
+    try:
+        return not _send(fd, f"{text}\n".encode(), seconds)
+    except OSError:
+        return False
+
+
+def _render(report: _Json, fd: int) -> str:
+    """One line of JSON. A terminal gets a line for each key, or for each check of a preflight."""
+    if not os.isatty(fd):
+        return json.dumps(report)
+    if "checks" not in report:
+        return json.dumps(report, indent=2)
+    checks = ",\n".join(f"    {json.dumps(check)}" for check in report["checks"])
+    facts = {key: value for key, value in report.items() if key not in ("checks", "result")}
+    text = json.dumps({**facts, "checks": [], "result": report["result"]}, indent=2)
+    return text.replace('"checks": []', f'"checks": [\n{checks}\n  ]')
+
+
+def _outcome(call: Callable[[], _Json]) -> tuple[_Json, Optional[_Failure]]:
+    try:
+        return call(), None
+    except _Failure as failure:
+        return failure.receipt, failure
+    except Exception as error:
+        unforeseen = Unproven(*_explain(error))
+        return unforeseen.receipt, unforeseen
+
+
+def _report(call: Callable[[], _Json], seconds: Optional[float] = _PATIENCE) -> int:
+    """Make a call, print what came of it, and return the exit status."""
+    receipt, failure = _outcome(call)
+    if failure:
+        _say(_STDERR, f"eggcracker: {failure}")
+    if not _say(_STDOUT, _render(receipt, _STDOUT), seconds):
+        _say(_STDERR, "eggcracker: the receipt could not be written; see to the output", 0)
+        return 1
+    return _STATUS.get(receipt.get("result", ""), 0)
+
+
+def _take_signals(block: bool = True) -> None:
+    """Nothing may cut a kill short or suspend a deadline. A SIGHUP that nohup ignores stays so."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # no lost status
+    blocked = signal.valid_signals() if block else set()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        blocked.discard(signal.SIGHUP)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+class _Once(argparse.Action):
+    """Store a value, or True for a flag. A second one is an error, and never wins silently."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        if self.dest in namespace:
+            parser.error(f"did not expect {flag} twice")
+        setattr(namespace, self.dest, True if self.nargs == 0 else values)
+
+
+def _text(word: str) -> str:
+    if not word or word.startswith("--"):
+        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
+    return word
+
+
+class _Parser(argparse.ArgumentParser):
+    """The parser of one command. An error is one line, which ends with the command's form."""
+
+    def __init__(self, form: str, about: str, example: str, misuse: int = 2) -> None:
+        super().__init__(
+            usage=f"eggcracker {form}",
+            description=about,
+            epilog=f"examples (SPEC.md is the manual):\n  {example}\n\n"
+            f"To try it on a harmless tree of its own:\n  sudo eggcracker {_PROBE}",
+            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.misuse = misuse
+        self.add_argument("--version", action="version", version=f"eggcracker {__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        form = " ".join(str(self.usage).split())
+        _say(_STDERR, f"eggcracker: {_brief(message)}; use {form}, or see --help")
+        sys.exit(self.misuse)
+
+
+def _prove_main(words: list[str]) -> int:
+    about = "See whether this host can prove a kill, changing nothing; or prove one."
+    form = f"({_PREFLIGHT} [--operator USER] | {_PROBE})"
+    parser = _Parser(form, about, f"eggcracker {_PREFLIGHT} --operator alice")
+    verbs = parser.add_mutually_exclusive_group(required=True)
+    verbs.add_argument(_PREFLIGHT, action=_Once, nargs=0, help="only read, and report")
+    verbs.add_argument(_PROBE, action=_Once, nargs=0, help="start two processes, and kill them")
+    about = "also check that this is an account other than root"
+    parser.add_argument("--operator", action=_Once, type=_text, metavar="USER", help=about)
+    options = vars(parser.parse_args(words))
+    if _PROBE in words and "operator" in options:
+        parser.error("did not expect '--operator'")
+    _take_signals()
+    if _PROBE in words:
+        return _report(probe)
+    return _report(lambda: preflight(options.get("operator")))
+
+
+if _IS_COMMAND and {_PREFLIGHT, _PROBE} & set(sys.argv[1:4]) and sys.argv[1].startswith("-"):
+    sys.exit(_prove_main(sys.argv[1:]))
+
+
+# ==== 2 Capture: choose running processes, refuse the protected, stop and move them ===============
+
+__all__ += ["kill_cgroup", "kill_tree"]
+
+_Path = Union[str, os.PathLike[str]]
+_PF_KTHREAD = 0x00200000
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
+_WRAPPERS = 8  # how many ancestors may stop with their child
+_CAPTURE_LOCK = threading.Lock()  # threads take turns to lift the descriptor limit
+_KILL_CAVEAT = "this misses any process that left earlier, and a manager may restart it"
+
+# ---- The journal ----
+
+
+def _sync_folder(path: _Path) -> None:
+    with ExitStack() as undo:
+        os.fsync(_closing(undo, os.open(os.path.dirname(path) or ".", os.O_DIRECTORY)))
+
+
+class _Journal:
+    """A new file of JSON lines, each on disk before the next step. With no path it keeps nothing."""
+
+    def __init__(self, attempt: _Attempt, path: Optional[_Path]) -> None:
+        self.fd: Optional[int] = None
+        if path is None:
+            return
+        try:
+            self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError as error:
+            raise Refused(f"{error}; name a new file for --journal", "journal") from None
+        attempt.archive = self.close
+        self.phase("reserved")
+        _sync_folder(path)
+
+    def append(self, entry: _Json) -> None:
+        line = json.dumps(entry).encode() + b"\n"
+        try:
+            while self.fd is not None and line:
+                line = line[os.write(self.fd, line) :]
+                os.fsync(self.fd)
+        except OSError as error:
+            raise Refused(f"the journal is incomplete: {error}; free space", "journal") from None
+
+    def phase(self, name: str) -> None:
+        self.append({"schema": "eggcracker.journal.v1", "phase": name, "time": time.time()})
+
+    def close(self, receipt: _Json) -> None:
+        try:
+            self.append(receipt)
+        finally:
+            _LIBC.close(self.fd)  # it is synced, so an error here would lose nothing
+
+
+# ---- Who is where ----
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _table(skip: Collection[int] = ()) -> dict[int, _Stat]:
+    """Every process, because the kernel's own lists of children drop entries as siblings exit."""
+    table = {}
+    for pid in _pids():
+        if pid not in skip:
+            with suppress(ProcessLookupError):
+                table[pid] = _stat(pid)
+    return table
+
+
+def _descendants(table: Mapping[int, _Stat], tops: Iterable[int]) -> list[int]:
+    """These processes and all below them, parents first."""
+    children: dict[int, list[int]] = {}
+    for pid, entry in table.items():
+        children.setdefault(entry.parent, []).append(pid)
+    found = list(tops)
+    for pid in found:
+        found += children.pop(pid, [])
+    return list(dict.fromkeys(found))
+
+
+def _ancestors(pid: int) -> list[int]:
+    """Nearest first. If one of them exits meanwhile, its child's new parent is followed."""
+    line = [pid]
+    while line[-1]:
+        try:
+            line.append(_stat(line[-1]).parent)
+        except ProcessLookupError:
+            gone = line.pop()
+            if not line or _stat(line[-1]).parent == gone:  # hidden from us, and not gone
+                raise
+    return line[1:-1]
+
+
+def _contains(cgroup: _Cgroup, pid: int) -> bool:
+    """The name in /proc means this cgroup for as long as the held one still exists."""
+    try:
+        name = _cgroup_of(pid)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            return pid in cgroup.members().pids
+        raise
+    return f"{name}/".startswith(f"{cgroup.name}/") and not _is_gone(f"{cgroup.path}/cgroup.kill")
+
+
+def _is_vacated(cgroup: _Cgroup) -> bool:
+    """Unpopulated, or else removed, which the kernel allows only then."""
+    try:
+        return "populated 0" in _read(f"{cgroup.path}/cgroup.events")
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV):
+            return True
+        raise
+
+
+def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
+    """Open, then look, then check for life: only so is the process held the one that was seen."""
+    try:
+        process = _Process(undo, pid)
+    except ProcessLookupError:
+        return None
+    try:
+        wanted = belongs(pid)
+    except ProcessLookupError:
+        if not process.exited():
+            return _hold(undo, pid, belongs)  # only the thread that was read has ended
+        return None
+    return process if wanted and not process.exited() else None
+
+
+def _site_kept_by(host: _Host, pid: int, entry: _Stat) -> Optional[_Site]:
+    """The owned cgroup of another eggcracker, if this process is its keeper."""
+    if entry.session != pid:  # which spares nearly every process the next read
+        return None
+    try:
+        found = re.search(r"/(eggcracker-[0-9a-f]{16}\.scope)/keeper$", _cgroup_of(pid))
+        return _locate(host, pid, found[1]) if found else None
+    except OSError as error:
+        if error.errno in (errno.ESRCH, errno.ENAMETOOLONG):
+            return None
+        raise
+
+
+# ---- The target: what may be killed. Nothing here changes anything ----
+
+
+class _Target(NamedTuple):
+    tops: list[_Process]  # to be killed with their descendants
+    cgroup: Optional[_Cgroup]  # to be emptied
+    in_place: bool = False  # with its own cgroup.kill, and not in a cgroup of ours
+
+
+def _choose_process(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> _Process:
+    """Hold the top of a tree, unless it is on the never-kill list."""
+    process = _hold(undo, pid, belongs)
+    if process is None:
+        raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
+    with suppress(ProcessLookupError):  # a capture will find that it has just ended
+        if pid == 1 or _stat(pid).flags & _PF_KTHREAD:
+            raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
+    if pid == os.getpid() or pid in _ancestors(os.getpid()):
+        raise Refused(f"pid {pid} has this tool below it; use another shell", "contains_self")
+    return process
+
+
+def _choose_cgroup(undo: ExitStack, host: _Host, name: str) -> _Cgroup:
+    """Hold a cgroup, unless it is on the never-kill list."""
+    cgroup = _Cgroup(undo, host.mount, name)
+    if _read(f"{cgroup.path}/cgroup.type") == "threaded\n":
+        raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
+    if _contains(cgroup, os.getpid()):
+        raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
+    sees_all = os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
+    # A process that our PID namespace cannot see is listed as 0.
+    if _contains(cgroup, 1) or (not sees_all and 0 in cgroup.members().pids):
+        raise Refused("that cgroup holds init or unseen processes; name another", "protected")
+    return cgroup
+
+
+def _cgroup_name(host: _Host, path: str) -> str:
+    """The name of a cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
+    given = path.removeprefix("0::")
+    directory = os.path.abspath(given)
+    if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
+        directory = os.path.normpath(host.mount + directory)
+    if directory == host.mount:
+        raise Refused("that is the root cgroup; name one below it", "protected")
+    below = given and directory.startswith(f"{host.mount}/") and not os.path.ismount(directory)
+    if not (below and os.path.isdir(directory) and os.path.realpath(directory) == directory):
+        raise Refused(f"{path!r} is no cgroup; give its real path in {host.mount}", "bad_cgroup")
+    return directory.removeprefix(host.mount)
+
+
+def _list_target(host: _Host, target: _Target) -> set[int]:
+    """The live processes that a kill would take now."""
+    table = _table()
+    tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
+    pids = {pid for pid in tree if table[pid].state != "Z" or len(_threads(pid)) > 1}
+    for pid in tree:
+        site = _site_kept_by(host, pid, table[pid])
+        if site:
+            with ExitStack() as undo:
+                pids |= _choose_cgroup(undo, host, site.name).members().pids
+    if target.cgroup:
+        pids |= target.cgroup.members().pids
+    return pids
+
+
+def _require_reach(host: _Host, target: _Target) -> None:
+    """Refuse unless we may signal and move the target. Opening cgroup.kill has checked the rest."""
+    for top in target.tops:
+        top.signal(0)
+    if os.geteuid() == 0 or target.in_place:
+        return
+    for pid in _list_target(host, target):
+        with suppress(ProcessLookupError), ExitStack() as undo:
+            _Process(undo, pid).signal(0)
+            common = os.path.commonpath([f"{host.home}/", f"{_cgroup_of(pid)}/"])
+            if not os.access(f"{host.mount}{common}/cgroup.procs", os.W_OK):
+                raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
+
+
+# ---- The capture ----
+
+
+class _Wrappers:
+    """su and sudo stop when their child does, and its death does not wake them. So we do."""
+
+    def __init__(self, undo: ExitStack, tops: Iterable[_Process]) -> None:
+        self.running: list[_Process] = []
+        for top in tops:
+            with suppress(ProcessLookupError):
+                self.running += self.hold_above(undo, top.pid)
+
+    def hold_above(self, undo: ExitStack, pid: int) -> list[_Process]:
+        def is_running_ancestor(other: int) -> bool:
+            return other in _ancestors(pid) and _stat(other).state != "T"
+
+        held = (_hold(undo, other, is_running_ancestor) for other in _ancestors(pid)[:_WRAPPERS])
+        return [process for process in held if process]
+
+    def wake(self) -> None:
+        for process in self.running:
+            with suppress(ProcessLookupError):
+                if _stat(process.pid).state == "T":
+                    process.signal(signal.SIGCONT)
+
+
+class _Lookout:
+    """Finds the processes that a tree may have lost since it was first listed.
+
+    A process that exits before it is stopped hands its children to an ancestor or to a namespace's
+    init, and the kernel keeps no record of whose they were.
+    """
+
+    def __init__(self, table: dict[int, _Stat], tops: Sequence[int]) -> None:
+        self.before = table
+        self.members = set(_descendants(table, tops))
+        self.adopters = set()
+        for pid in tops:
+            while pid in table and table[pid].parent not in self.adopters:
+                pid = table[pid].parent
+                self.adopters.add(pid)
+        # A session is either inherited or new, so no child of the tree is in one of these.
+        sessions = {entry.session for entry in table.values()}
+        self.foreign = sessions - {table[pid].session for pid in self.members}
+
+    def was_still(self, seen: set[int], alive: Collection[int]) -> bool:
+        """No member was born or ended. A parent that ignores SIGCHLD leaves no zombie to show it."""
+        careless = any(self.before[pid].ignored >> signal.SIGCHLD - 1 & 1 for pid in self.members)
+        ended = any(pid not in alive and self.before[pid].state != "Z" for pid in self.members)
+        return seen <= self.members and not ended and not careless
+
+    def strays(self, powers: Collection[_Powers]) -> frozenset[int]:
+        found = set()
+        for pid, entry in _table().items():
+            with suppress(ProcessLookupError):
+                if self.may_be_lost(pid, entry, powers) and not _has_exited(pid):
+                    found.add(pid)
+        return frozenset(found)
+
+    def may_be_lost(self, pid: int, entry: _Stat, powers: Collection[_Powers]) -> bool:
+        if pid in self.before and self.before[pid].started == entry.started:
+            return pid in self.members
+        if entry.session in self.foreign or not self.adopts(entry.parent):
+            return False
+        uid = int(_status(pid, "Uid")[0])
+        return not powers or any(each.capable or uid in each.uids for each in powers)
+
+    def adopts(self, pid: int) -> bool:
+        try:
+            return pid in self.adopters or (pid != 0 and _status(pid, "NSpid")[-1] == "1")
+        except ProcessLookupError:
+            return True  # whoever it was, its children are orphans now
+
+
+def _has_exited(pid: int) -> bool:
+    with ExitStack() as undo:
+        return _hold(undo, pid, lambda _: True) is None
+
+
+class _Capture:
+    """The processes of a target as they are held, stopped and moved. It ends in a proof."""
+
+    def __init__(self, attempt: _Attempt, host: _Host, target: _Target) -> None:
+        self.attempt = attempt
+        self.host = host
+        self.tops = target.tops
+        self.sources = [target.cgroup] if target.cgroup else []
+        self.runs: set[_Site] = set()  # whose keepers are in the tree
+        self.pidfds = attempt.undo.enter_context(ExitStack())
+        self.held = {top.pid: top for top in target.tops}
+        self.moved: set[_Process] = set()
+        self.seen: set[int] = set()  # in the tree, dead or alive
+        self.lookout: Optional[_Lookout] = None
+        self.began: Optional[float] = None
+
+    def holds(self, pid: int) -> bool:
+        return pid in self.held and not self.held[pid].exited()
+
+    def begin(self) -> float:
+        """From here on a failure is no refusal, and the target is killed whatever happens."""
+        if self.began is None:
+            self.began = time.monotonic()
+            self.attempt.acted = True
+        return self.began
+
+    def take(self, pid: int, belongs: Callable[[int], bool]) -> None:
+        process = None if self.holds(pid) else _hold(self.pidfds, pid, belongs)
+        if process:
+            self.held[pid] = process
+            process.signal(signal.SIGSTOP)
+
+    def list_tree(self) -> list[int]:
+        """The descendants of what is held. A run whose keeper is among them becomes a source."""
+        alive = {pid for pid in self.held if self.holds(pid)}
+        table = _table(skip=alive if self.lookout else ())
+        if self.lookout is None:
+            tops = [top.pid for top in self.tops if top.pid in table and not top.exited()]
+            if not tops:
+                raise Refused("the target has just ended; look for its orphans", "no_such_process")
+            self.lookout = _Lookout(table, tops)
+        tree = [pid for pid in _descendants(table, alive) if pid in table]
+        self.seen.update(tree)
+        for pid in tree:
+            site = _site_kept_by(self.host, pid, table[pid])
+            if site and site not in self.runs:
+                self.sources.append(_choose_cgroup(self.pidfds, self.host, site.name))
+                self.runs.add(site)
+        return tree
+
+    def gather(self) -> None:
+        """Hold and stop every process that can be found now."""
+        tree = self.list_tree() if self.tops else []
+        self.begin()
+        for top in self.tops:
+            top.signal(signal.SIGSTOP)
+        for pid in tree:
+            self.take(pid, lambda child: self.holds(_stat(child).parent))
+        for source in self.sources:
+            for pid in source.members().pids:
+                self.take(pid, functools.partial(_contains, source))
+
+    def move(self, process: _Process, scope: _Scope) -> None:
+        """A move takes a bare pid, so the process is checked before it and after it."""
+        self.moved.add(process)
+        if process.exited():
+            return
+        try:
+            scope.target.admit(process)
+        except ProcessLookupError:
+            return
+        if process.signal(0) or _has_exited(process.pid):
+            return
+        if _contains(scope.target, process.pid):
+            scope.keeper.process.signal(signal.SIGKILL)  # or it would kill the newcomer
+            home = self.host.mount + _cgroup_of(_stat(process.pid).parent)
+            _write(f"{home}/cgroup.procs", process.pid)
+            raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
+
+    def settled(self, scope: _Scope) -> bool:
+        """One round, which is the last if it finds nothing new. A fork can finish after SIGSTOP but
+        not across a move, so its child is either found in the next round or born in our cgroup."""
+        self.gather()
+        fresh = [process for process in self.held.values() if process not in self.moved]
+        for process in fresh:
+            self.move(process, scope)
+        return not fresh and all(_is_vacated(source) for source in self.sources)
+
+    def finish(self, scope: _Scope) -> _Proof:
+        if not self.settled(scope) and not _wait(lambda: self.settled(scope)):
+            raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
+        alive = {pid for pid in self.held if self.holds(pid)}
+        names = [cgroup.name for cgroup in (scope.target, *self.sources)]
+        self.attempt.census = _census(self.host, alive, *names)
+        if self.lookout is None or self.lookout.was_still(self.seen, alive):
+            return _kill(scope.target, self.held.values(), scope.keeper, self.begin())
+        powers = _powers(alive)
+        proof = _kill(scope.target, self.held.values(), scope.keeper, self.begin())
+        return proof._replace(strays=self.lookout.strays(powers))
+
+    def abandon(self) -> None:
+        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup."""
+        for source in self.sources:
+            with suppress(OSError):
+                source.kill()
+        for process in self.held.values():
+            with suppress(OSError):
+                process.signal(signal.SIGKILL)
+
+
+def _lift_descriptor_limit(undo: ExitStack) -> None:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    _, hard = limits
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _kill_by_capture(attempt: _Attempt, host: _Host, target: _Target, journal: _Journal) -> None:
+    """Bring running processes into a cgroup of ours, and kill them there."""
+    attempt.undo.enter_context(_CAPTURE_LOCK)
+    _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
+    wrappers = _Wrappers(attempt.undo, target.tops)
+    capture = _Capture(attempt, host, target)
+    try:
+        if attempt.mode == "watch":  # a loading model will not wait for a scope
+            capture.begin()
+            target.tops[0].signal(signal.SIGSTOP)
+            capture.gather()
+        scope = _Scope(attempt.undo, host)
+        journal.phase("armed")
+        attempt.heed_interrupts()
+        attempt.prove(capture.finish(scope))
+    except BaseException:
+        if attempt.acted:
+            capture.abandon()
+        raise
+    finally:
+        capture.pidfds.close()  # the clean-up needs descriptors too
+        if attempt.acted:
+            wrappers.wake()
+    for site in capture.runs:
+        attempt.undo.callback(_require_cleared, site)
+
+
+def _kill_in_place(attempt: _Attempt, host: _Host, cgroup: _Cgroup, journal: _Journal) -> None:
+    """Kill a cgroup that no manager will remove before the proof is read."""
+    keeper = _Keeper(attempt.undo, host)
+    journal.phase("armed")
+    attempt.heed_interrupts()
+    attempt.acted = True
+    held = []
+    try:
+        members = cgroup.members()
+        for pid in members.headless:  # cgroup.kill may miss these
+            held.append(_hold(attempt.undo, pid, functools.partial(_contains, cgroup)))
+        attempt.census = _census(host, members.pids, cgroup.name)
+    finally:  # a failed count fails the attempt, but does not spare the target
+        attempt.prove(_kill(cgroup, list(filter(None, held)), keeper, time.monotonic()))
+
+
+def _carry_out(
+    attempt: _Attempt, host: _Host, target: _Target, dry_run: bool, path: Optional[_Path] = None
+) -> None:
+    _require_reach(host, target)
+    journal = _Journal(attempt, path)
+    if dry_run:
+        pids = _list_target(host, target)
+        names = [target.cgroup.name] if target.cgroup else []
+        if not target.in_place:
+            names.append(f"{host.home}/")
+        attempt.census = _census(host, pids, *names)
+        attempt.details["pids"] = sorted(pids)[:100]
+        return
+    attempt.hurry()
+    if target.cgroup and target.in_place:
+        _kill_in_place(attempt, host, target.cgroup, journal)
+    else:
+        _kill_by_capture(attempt, host, target, journal)
+    journal.phase("empty")
+
+
+def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
     """Kill a running process and its descendants, and prove it."""
-    with _attempting("kill", "operator", f"The tree of pid {pid}", dry_run) as attempt:
+    with _Attempt("kill", "operator", f"The tree of pid {pid}", _KILL_CAVEAT) as attempt:
+        host = attempt.check_host()
         if not isinstance(pid, int) or not 0 < pid < 2**31:
             raise Refused(f"{pid!r} is not a pid; give one positive process id", "bad_pid")
-        with _IF_GONE:
-            if (owner := int(_status(pid)["Tgid"])) != pid:
+        with suppress(ProcessLookupError):
+            owner = int(_status(pid, "Tgid")[0])
+            if owner != pid:
                 raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
-        attempt.take(pid, lambda _: True)
-        attempt.seize(_cgroup_of(pid), None, journal)
-    return attempt.receipt
+        top = _choose_process(attempt.undo, pid, lambda _: True)
+        _carry_out(attempt, host, _Target([top], None), dry_run, journal)
+    return attempt.receipt()
 
 
-def kill_cgroup(path: str, *, dry_run: bool = False, journal: str | None = None) -> _Json:
+def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
     """Kill all that is in a cgroup and below it, and prove it. The directory stays."""
-    with _attempting("kill", "operator", f"All in the cgroup {path}", dry_run) as attempt:
-        source = attempt.open_cgroup(os.fspath(path))
+    with _Attempt("kill", "operator", f"All in the cgroup {path}", _KILL_CAVEAT) as attempt:
+        host = attempt.check_host()
+        cgroup = _choose_cgroup(attempt.undo, host, _cgroup_name(host, os.fspath(path)))
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
-        if dry_run or re.search(r"\.(service|scope|slice|socket)(/|$)", source.name):
-            attempt.seize(source.name, source, journal)
-        else:
-            attempt.reserve(journal)
-            attempt.commit("armed")
-            for pid in (members := source.members()) - set(map(int, source.listed("cgroup.procs"))):
-                attempt.hold(pid, source.contains)  # cgroup.kill may miss these
-            attempt.finish(source, members)
-    return attempt.receipt
+        is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", cgroup.name)
+        _carry_out(attempt, host, _Target([], cgroup, in_place=not is_unit), dry_run, journal)
+    return attempt.receipt()
 
 
-# ==== 3 Launch: the admission gate and the offline boundary =======================================
+# ---- The other signals and moves, which `run` needs ----
+
+
+def _ask_to_end(cgroup: _Cgroup, number: int) -> None:
+    """Send a signal to each process in a cgroup, and wake any that is stopped."""
+    for pid in cgroup.members().pids:
+        with ExitStack() as undo:
+            process = _hold(undo, pid, functools.partial(_contains, cgroup))
+            if process:
+                process.signal(number)
+                process.signal(signal.SIGCONT)
+
+
+def _enter_twin(twin: str, child: _Process) -> None:
+    os.mkdir(twin, 0o755)
+    _write(f"{twin}/cgroup.procs", child.pid)  # it is unreaped, so the pid is still its own
+
+
+def _die_of_ctrl_c() -> None:
+    """A shell stops its script only if the command itself died of SIGINT."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.raise_signal(signal.SIGINT)
+
+
+# ==== 3 Launch: the offline boundary, the admission gate, and supervision =========================
+
+_Descriptor = Any  # a number, or an object with fileno()
+_Duration = Union[str, float, None]
+_LEFTOVER_SECONDS = 1.0  # for what a command leaves running, such as a `tee`, to finish
+_LONGEST = 2**31 - 1  # seconds, which is 68 years and the most that every time_t holds
+
+_CLONE_NEWUTS = 0x04000000
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWNET = 0x40000000
+_PR_SET_KEEPCAPS = 8
+_PR_SET_NO_NEW_PRIVS = 38
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_SI_KERNEL = 0x80
+_TUNSETIFF = 0x400454CA
+_IFF_UP = 0x1
+_IFF_TUN = 0x1
+_IFF_NO_PI = 0x1000
+_NLM_F_REQUEST_ACK_CREATE = 0x405
+_RTM_SETLINK = 19
+_RTM_NEWADDR = 20
+_RTM_NEWROUTE = 24
+_IFLA_IFNAME = 3
+_IFA_LOCAL = 2
+_IFA_F_NODAD = 0x2
+_RTA_OIF = 4
+_RT_TABLE_MAIN = 254
+_RTPROT_STATIC = 4
+_RTN_UNICAST = 1
+_ND_ROUTER_SOLICIT = b"\x85"
+_DNS_PORT = 53
+
+# ---- The offline boundary ----
 
 
 def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
-    body += struct.pack("HH", 4 + len(value), attribute) + value
+    """Make one routing request that has one attribute."""
+    body += struct.pack("HH", struct.calcsize("HH") + len(value), attribute) + value
+    header = struct.Struct("IHH8x")  # nlmsghdr
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(struct.pack("IHH8x", 16 + len(body), kind, 0x405) + body)  # REQUEST ACK CREATE
-        if code := -struct.unpack_from("i", kernel.recv(4096), 16)[0]:
-            raise OSError(code, os.strerror(code), "netlink")
+        kernel.send(header.pack(header.size + len(body), kind, _NLM_F_REQUEST_ACK_CREATE) + body)
+        (error,) = struct.unpack_from("i", kernel.recv(4096), header.size)
+    if error:
+        raise OSError(-error, os.strerror(-error), "netlink")
+
+
+def _route_all(family: int, own_address: str, device: int) -> None:
+    address = socket.inet_pton(family, own_address)
+    ifaddrmsg = struct.pack("BBBxI", family, 8 * len(address), _IFA_F_NODAD, device)
+    _netlink(_RTM_NEWADDR, ifaddrmsg, _IFA_LOCAL, address)
+    rtmsg = struct.pack("B3xBBxB4x", family, _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST)
+    _netlink(_RTM_NEWROUTE, rtmsg, _RTA_OIF, struct.pack("I", device))
+
+
+def _unshare() -> None:
+    """Enter new network and UTS namespaces. Without root that takes a user namespace."""
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        if uid != 0:
+            _libc("unshare", _CLONE_NEWUSER)
+            _write("/proc/self/setgroups", "deny")
+            _write("/proc/self/uid_map", f"{uid} {uid} 1")
+            _write("/proc/self/gid_map", f"{gid} {gid} 1")
+        _libc("unshare", _CLONE_NEWNET | _CLONE_NEWUTS)
+    except OSError as error:
+        if uid == 0 or error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSPC):
+            raise
+        raise OSError(
+            "AppArmor or a sysctl forbids unprivileged user namespaces; use sudo or "
+            "--allow-network, or change kernel.apparmor_restrict_unprivileged_userns, "
+            "kernel.unprivileged_userns_clone or user.max_user_namespaces"
+        ) from error
 
 
 def _go_offline() -> int:
-    """Enter a network namespace where all but loopback leads to a TUN device, and return that."""
-    uid, gid = os.geteuid(), os.getegid()
-    _libc("unshare", 0x40000000 | (0x10000000 if uid else 0))  # CLONE_NEWNET, CLONE_NEWUSER
-    if uid:
-        _write("/proc/self/setgroups", "deny")
-        _write("/proc/self/uid_map", f"{uid} {uid} 1")
-        _write("/proc/self/gid_map", f"{gid} {gid} 1")
+    """Enter a network where all but loopback leads to a TUN device, and return that."""
+    _unshare()
+    socket.sethostname("localhost")  # so that to look up the machine's own name is no DNS query
     tun = os.open("/dev/net/tun", os.O_RDWR)
-    _libc("ioctl", tun, 0x400454CA, struct.pack("16sH22x", b"offline", 0x1001))  # TUNSETIFF
-    index = socket.if_nametoindex("offline")
-    for device in (b"lo\0\0", b"offline\0"):
-        _netlink(19, struct.pack("8xII", 1, 1), 3, device)  # RTM_SETLINK: IFF_UP, by name
-    for family, text in ((socket.AF_INET, "192.0.0.8"), (socket.AF_INET6, "fd65:6767::1")):
-        if family == socket.AF_INET or os.path.exists("/proc/net/if_inet6"):
-            address = socket.inet_pton(family, text)
-            header = struct.pack("BBBBI", family, 8 * len(address), 2, 0, index)  # IFA_F_NODAD
-            _netlink(20, header, 2, address)  # RTM_NEWADDR
-            header = struct.pack("B3xBBBB4x", family, 254, 4, 0, 1)  # main table, static, unicast
-            _netlink(24, header, 4, struct.pack("I", index))  # RTM_NEWROUTE: default, by device
+    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"offline", _IFF_TUN | _IFF_NO_PI))
+    for name in (b"lo\0\0", b"offline\0"):
+        _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
+    device = socket.if_nametoindex("offline")
+    _route_all(socket.AF_INET, "192.0.0.8", device)
+    switch = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
+    if not _is_gone(switch) and _read(switch) == "0\n":
+        _route_all(socket.AF_INET6, "fd65:6767::1", device)
     return tun
 
 
-class _Launch:
-    """What would run, and as whom."""
-
-    def __init__(self, argv: Any, user: Any, env: Any = None, allow_network: bool = False) -> None:
-        if isinstance(argv, str) or not argv:
-            raise Refused("there is no command; give its words after --", "bad_value")
-        self.argv, self.env, self.online = [*map(os.fspath, argv)], dict(env or {}), allow_network
-        default = os.geteuid() or int(os.environ.get("SUDO_UID", 0)) or _NOBODY
-        self.account = _account(default if user is None else user)
-        if os.geteuid() not in (0, self.account.pw_uid):
-            raise Refused("only root can run a command as another user; use sudo", "privilege")
-        groups = os.getgrouplist(self.account.pw_name, self.account.pw_gid)
-        self.groups = [gid for gid in groups if gid] or [_NOBODY]
-        name, path = self.argv[0], self.env.get("PATH", _PATH)
-        self.executable = name if "/" in name else shutil.which(name, os.F_OK, path) or ""
-        if not os.path.exists(self.executable):
-            raise Refused(f"there is no command {name!r}; give its full path", "not_found")
-
-    def gate(self, link: socket.socket) -> None:
-        """The workload before exec. It gives up its powers, then runs only if it hears "go"."""
-        account, gid = self.account, self.groups[0]
-        tuns = [] if self.online else [_go_offline()]
-        if os.geteuid() == 0:
-            os.setgroups(self.groups)
-            os.setresgid(gid, gid, gid)
-            os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)
-        _libc("prctl", 38, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # PR_SET_NO_NEW_PRIVS
-        _libc("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))  # version 3, all sets empty
-        socket.send_fds(link, [b"ready"], tuns)
-        if not _ready([link.fileno()], 60) or link.recv(16) != b"go":
-            raise Refused("it was never released")
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        env = {"PATH": _PATH, "HOME": account.pw_dir, "USER": account.pw_name}
-        env.update(LANG="C.UTF-8", TERM=os.environ.get("TERM", "dumb"))
-        os.execve(self.executable, self.argv, {**env, **self.env})
+def _describe_packet(packet: bytes) -> Optional[_Details]:
+    """Where an IP packet was bound, or None for one that the kernel sends unasked."""
+    if packet[0] >> 4 == 4:
+        protocol, destination = struct.unpack_from("9xB6x4s", packet)
+        payload = packet[(packet[0] & 0xF) * 4 :]
+        address = socket.inet_ntop(socket.AF_INET, destination)
+    else:
+        protocol, destination = struct.unpack_from("6xB17x16s", packet)
+        payload = packet[40:]
+        address = f"[{socket.inet_ntop(socket.AF_INET6, destination)}]"
+        is_report = protocol == socket.IPPROTO_HOPOPTS  # of a multicast listener
+        solicits = protocol == socket.IPPROTO_ICMPV6 and payload.startswith(_ND_ROUTER_SOLICIT)
+        if destination.startswith(b"\xff") and (is_report or solicits):
+            return None
+    names = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
+    deed = "tried to use the network"
+    if protocol in names:
+        port = int.from_bytes(payload[2:4], "big")
+        address += f":{port}"
+        if port == _DNS_PORT:
+            deed = "tried a name lookup (DNS)"
+    return {
+        "network_protocol": names.get(protocol, f"ip:{protocol}"),
+        "network_destination": address,
+        "hint": f"the command {deed}; --allow-network permits that",
+    }
 
 
-def _require_nproc_room(tasks: int) -> None:
+def _next_packet(tun: Optional[int]) -> Optional[_Details]:
+    """Read the waiting packets, which go nowhere, up to the first that the workload sent."""
+    while tun is not None and _readable([tun]):
+        trip = _describe_packet(os.read(tun, 1 << 16))
+        if trip:
+            return trip
+    return None
+
+
+# ---- What is to run, and within which limits ----
+
+
+class _Launch(NamedTuple):
+    argv: list[str]
+    programs: list[str]  # the files of that name, to be tried in order
+    account: pwd.struct_passwd
+    groups: list[int]
+    env: dict[str, str]
+    online: bool
+    cwd: str
+
+
+def _plan_launch(
+    argv: Sequence[_Path],
+    user: Union[str, int, None],
+    env: Optional[Mapping[str, str]],
+    online: bool,
+    cwd: Optional[_Path] = None,
+) -> _Launch:
+    if isinstance(argv, (str, os.PathLike)) or not argv:
+        raise Refused("there is no command; give its words after --", "bad_value")
+    if user is None:
+        user = os.geteuid() or int(os.environ.get("SUDO_UID", 0)) or _NOBODY
+    account = _account(user)
+    if os.geteuid() not in (0, account.pw_uid):
+        raise Refused("only root can run a command as another user; use sudo", "privilege")
+    groups = [gid for gid in os.getgrouplist(account.pw_name, account.pw_gid) if gid != 0]
+    folder = "" if cwd is None else os.fspath(cwd)
+    if cwd is not None and not os.path.isdir(folder):
+        raise Refused(f"cannot enter {folder!r}; give a folder as cwd", "bad_value")
+
+    words = [os.fspath(word) for word in argv]
+    env = dict(env or {})
+    name = words[0]
+    places = [""] if "/" in name else env.get("PATH", _PATH).split(":")
+    paths = [os.path.join(place, name) for place in places if name]
+    programs = [path for path in paths if _may_exist(os.path.join(folder, path), path == name)]
+    if not programs:
+        raise Refused(f"there is no command {name!r}; give its full path", "not_found")
+    return _Launch(words, programs, account, groups or [_NOBODY], env, bool(online), folder)
+
+
+def _may_exist(path: str, named: bool) -> bool:
+    """A closed folder in PATH holds no command. One that was named is left for exec to refuse."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return named and not isinstance(error, FileNotFoundError)
+    return True
+
+
+def _seconds(duration: _Duration) -> Optional[float]:
+    """Read a duration as timeout(1) does: a number as C spells it, and then perhaps a unit."""
+    if duration is None:
+        return None
+    decimal = r"(?P<digits>\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?"
+    hexadecimal = r"0x(?:[\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d{1,3})?"
+    form = rf"\s*\+?(?i:(?P<hex>{hexadecimal})|(?P<decimal>{decimal}))(?P<unit>[smhd]?)"
+    parts = re.fullmatch(form, str(duration), re.ASCII)
+    if not parts:
+        raise Refused(f"{duration!r} is no duration; write it like 90, 1.5s or 10m", "bad_value")
+    number = float.fromhex(parts["hex"]) if parts["hex"] else float(parts["decimal"])
+    if number == 0 and not (parts["digits"] or "").strip("0."):
+        return 0
+    seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
+    return min(max(seconds, 1e-9), _LONGEST)  # too small for a float is still not zero
+
+
+class _Limits(NamedTuple):
+    tasks: Optional[int]
+    timeout: Optional[float]  # 0 is none too
+    grace: Optional[float]
+
+
+def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> _Limits:
+    if tasks is not None and not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
+        raise Refused(f"{tasks!r} is no task limit; write it like --tasks 200", "bad_value")
+    return _Limits(tasks, _seconds(timeout), _seconds(grace))
+
+
+def _scope_settings(limits: _Limits) -> Iterator[str]:
+    if limits.tasks:
+        yield f"TasksMax t {limits.tasks + 1}"  # the scope also counts the keeper
+    if limits.timeout:  # in case we and the keeper both die
+        seconds = limits.timeout + (limits.grace or 0) + 3
+        yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
+
+
+def _require_nproc_room(tasks: Optional[int]) -> None:
     """RLIMIT_NPROC is inherited and never changed, so it must not bite before pids.max does."""
+    if not tasks:
+        return
     genuine = os.stat("/proc/loadavg").st_dev == os.stat("/proc/self").st_dev
-    sample = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
-    if not sample:
+    total = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
+    if not total:
         raise Refused("/proc/loadavg is not the kernel's; run without --tasks", "task_limit")
     limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)  # the soft one is the lower
-    if limit != resource.RLIM_INFINITY and limit <= int(sample[1]) + tasks:
+    if limit != resource.RLIM_INFINITY and limit <= int(total[1]) + tasks:
         raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
 
 
-def _interrupt_fd(undo: ExitStack) -> int:
-    mask = sum(1 << number - 1 for number in _INTERRUPTS)
-    return _closing(undo, _libc("signalfd", -1, struct.pack("Q120x", mask), os.O_CLOEXEC))
+def _limit_tasks(site: _Site, child: _Process, tasks: int) -> str:
+    """Set pids.max around the waiting child, and return the directory that has it."""
+    directory = site.twin or f"{site.directory}/target"
+    if site.twin:
+        _enter_twin(site.twin, child)
+    elif "pids" in _read(f"{site.directory}/cgroup.controllers").split():
+        _write(f"{site.directory}/cgroup.subtree_control", "+pids")  # safe now that it is empty
+    else:
+        raise Refused("the pids controller is off here; run without --tasks", "task_limit")
+    _write(f"{directory}/pids.max", tasks)
+    if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
+        raise Refused("the limit did not read back as set; try again", "task_limit")
+    above = os.path.dirname(directory)
+    while not _is_gone(f"{above}/pids.max"):
+        most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
+        if most != "max\n" and int(most) - int(used) + 1 < tasks:  # both count the child
+            raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
+        above = os.path.dirname(above)
+    return directory
 
 
-class _Supervisor:
-    """Admits one command, releases it once, waits for the first ending, and proves it gone."""
+# ---- The streams, and the terminal ----
 
-    def __init__(self, attempt: _Attempt, launch: _Launch, tasks: int, seconds: float) -> None:
-        self.tasks, self.ns = tasks, max(int(seconds * 10**9), 1) if seconds else 0
-        self.child, self.link = _spawn(attempt.undo, launch.gate, 0, 1, 2)
-        word, rights, _, _ = self.link.recvmsg(512, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
-        self.tuns = [_closing(attempt.undo, *struct.unpack("i", fd)) for _, _, fd in rights]
-        if word != b"ready" or not (self.tuns or launch.online):
-            raise Refused(f"cannot confine it: {word.decode()}; see --preflight-only", "admission")
-        limits = [f"TasksMax t {tasks + 1}"] if tasks else []  # the scope also counts the keeper
-        if seconds:  # in case we and the keeper both die
-            limits.append(f"RuntimeMaxUSec t {int((seconds + 3) * 10**6)}")
-        self.cgroup = attempt.own(self.child, *limits)
-        self.counter = self.limit_tasks(attempt.owned, attempt.twin) if tasks else None
-        status, alone = _status(self.child.pid), self.cgroup.members() == {self.child.pid}
-        identity = set(status["Uid"].split()), status["NoNewPrivs"], int(status["CapPrm"], 16)
-        if identity != ({str(launch.account.pw_uid)}, "1", 0) or not alone:
-            raise Refused("the waiting child is not as it was set up; try again", "admission")
-        attempt.note([self.child.pid])
-        attempt.record("admitted")
 
-    def limit_tasks(self, owned: str, twin: str) -> str:
-        """Set pids.max around the waiting child, and return the directory that has it."""
-        directory = above = twin or f"{owned}/target"
-        if twin:
-            os.mkdir(twin, 0o755)
-            _write(f"{twin}/cgroup.procs", self.child.pid)  # unreaped, so the pid is still its own
-        elif "pids" in _read(f"{owned}/cgroup.controllers").split():
-            _write(f"{owned}/cgroup.subtree_control", "+pids")  # safe now that it is empty
-        else:
-            raise Refused("the pids controller is off here; run without --tasks", "task_limit")
-        _write(f"{directory}/pids.max", tasks := self.tasks)
-        if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
-            raise Refused("the limit did not read back as set; try again", "task_limit")
-        while "pids.max" in os.listdir(above := os.path.dirname(above)):
-            most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
-            if most != "max\n" and int(most) - int(used) + 1 < tasks:  # both count the child
-                raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
-        return directory
+def _borrow(undo: ExitStack, given: _Descriptor) -> int:
+    """Our own copy of a caller's descriptor, clear of the numbers 0 to 2."""
+    try:
+        return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
+    except (OSError, TypeError, ValueError) as error:
+        reason = f"{given!r} is no open descriptor ({error}); give one, or a file"
+        raise Refused(reason, "bad_value") from None
 
-    def tripped(self, receipt: _Json) -> bool:
-        """Read the waiting packets, which go nowhere, and note the first that the workload sent."""
-        while _ready(self.tuns, 0):
-            packet = os.read(self.tuns[0], 1 << 16)
-            if packet[0] >> 4 == 4:
-                protocol, payload = packet[9], packet[(packet[0] & 15) * 4 :]
-                host = socket.inet_ntop(socket.AF_INET, packet[16:20])
-            else:
-                protocol, payload = packet[6], packet[40:]
-                host = f"[{socket.inet_ntop(socket.AF_INET6, packet[24:40])}]"
-            # The kernel itself sends multicast listener reports and router solicitations.
-            if host[:3] == "[ff" and (protocol == 0 or (protocol, payload[:1]) == (58, b"\x85")):
-                continue
-            port = f":{int.from_bytes(payload[2:4], 'big')}" if protocol in (6, 17) else ""
-            receipt.update(trigger="network", network_destination=host + port)
-            receipt["network_protocol"] = {6: "tcp", 17: "udp"}.get(protocol, f"ip:{protocol}")
-            receipt["hint"] = "the command tried to use the network; --allow-network permits that"
-            return True
+
+def _in_background(fd: int) -> bool:
+    try:
+        return os.tcgetpgrp(fd) not in (0, os.getpgrp())
+    except OSError:  # it is not our controlling terminal
         return False
 
-    def release_and_wait(self, attempt: _Attempt) -> None:
+
+def _restore_modes(fd: int, modes: list[Any]) -> None:
+    with suppress(termios.error):  # the terminal has hung up
+        if not _in_background(fd) and termios.tcgetattr(fd) != modes:
+            termios.tcsetattr(fd, termios.TCSANOW, modes)
+
+
+def _lend_streams(undo: ExitStack, given: Sequence[_Descriptor]) -> dict[int, int]:
+    """The descriptors that are to be the command's 0 to 2. `undo` puts them back as they are now."""
+    streams = {}
+    for number, stream in enumerate(given):
+        if stream is None and _is_gone(f"/proc/self/fd/{number}"):
+            continue
+        if stream is None and not os.get_inheritable(number):  # it is closed, as exec sees it
+            continue
+        fd = _borrow(undo, number if stream is None else stream)
+        if _in_background(fd):
+            # Job control does not reach another session, so the command must have no way to read.
+            path, mode = (
+                (os.devnull, os.O_RDONLY) if number == _STDIN else ("/dev/tty", os.O_WRONLY)
+            )
+            fd = _borrow(undo, _closing(undo, os.open(path, mode)))
+        elif os.isatty(fd):
+            undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
+        undo.callback(os.set_blocking, fd, os.get_blocking(fd))
+        streams[number] = fd
+    return streams
+
+
+# ---- The gate: the child, until it becomes the command ----
+
+
+def _prctl(option: int, value: int) -> None:
+    _libc("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _keep_only(capabilities: int) -> None:
+    high, low = divmod(capabilities, 2**32)
+    sets = struct.pack("6I", low, low, 0, high, high, 0)  # effective, permitted, inheritable
+    _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), sets)
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _become(uid: int, groups: Sequence[int]) -> None:
+    os.setgroups(groups)
+    os.setresgid(groups[0], groups[0], groups[0])
+    os.setresuid(uid, uid, uid)
+
+
+def _post(link: socket.socket, message: bytes, fd: Optional[int] = None) -> None:
+    rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))]
+    link.sendmsg([message], rights)
+
+
+def _collect(link: socket.socket) -> tuple[str, Optional[int]]:
+    """The next message, which is empty after a hang-up, and the descriptor that came with it."""
+    room = socket.CMSG_LEN(struct.calcsize("i"))
+    message, rights, _, _ = link.recvmsg(1 << 17, room, socket.MSG_CMSG_CLOEXEC)
+    fds = [fd for _, _, data in rights for (fd,) in struct.iter_unpack("i", data)]
+    return message.decode(), fds[0] if fds else None
+
+
+def _gate(launch: _Launch, streams: Mapping[int, int], link: socket.socket) -> None:
+    """Give up every power, and then run the command only on hearing "go"."""
+    try:
+        tun = None if launch.online else _go_offline()
+        if os.geteuid() == 0:
+            _become(launch.account.pw_uid, launch.groups)
+        _keep_only(0)
+    except OSError as error:
+        advice = "; see --preflight-only" if error.errno else ""
+        raise Refused(f"cannot confine it: {error}{advice}", "admission") from None
+    try:
+        if launch.cwd:
+            os.chdir(launch.cwd)
+    except OSError as error:
+        raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
+    _post(link, b"ready", tun)
+    if not _readable([link.fileno()], 60) or link.recv(16) != b"go":
+        raise Refused("it was never released; try again", "admission")
+
+    for number, fd in streams.items():
+        os.dup2(fd, number)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _execute(launch)
+
+
+def _execute(launch: _Launch) -> NoReturn:
+    """As execvp does, pass over a file that cannot be executed, in favour of a later one."""
+    env = {
+        "PATH": _PATH,
+        "HOME": launch.account.pw_dir,
+        "USER": launch.account.pw_name,
+        "LANG": "C.UTF-8",
+        "TERM": os.environ.get("TERM", "dumb"),
+        **launch.env,
+    }
+    code = "not_found"
+    for program in launch.programs:
+        try:
+            os.execve(program, launch.argv, env)
+        except FileNotFoundError as error:  # its interpreter is missing
+            cause = str(error)
+        except PermissionError as error:
+            cause, code = str(error), "not_executable"
+        except (OSError, ValueError) as error:
+            cause, code = str(error), "not_executable"
+            break
+    raise Refused(f"cannot execute it: {cause}; check it as the workload's user", code)
+
+
+def _refusal(message: str) -> Refused:
+    """The failure that a child has reported."""
+    code, _, reason = message.partition(" ")
+    if not reason:
+        return Refused("the child ended before it was ready; try again", "admission")
+    return Refused(reason, code)
+
+
+# ---- Supervision ----
+
+
+class _Interrupts:
+    """The signals that end a command. It has blocked them, and a library passes none."""
+
+    def __init__(self, undo: ExitStack, numbers: Iterable[int] = ()) -> None:
+        mask = struct.pack("Q120x", sum(1 << number - 1 for number in numbers))
+        self.fd = _closing(undo, _libc("signalfd", -1, mask, os.O_CLOEXEC))
+        self.ctrl_c = False  # a SIGINT came from the terminal, and not from a program
+
+    def take(self) -> Optional[int]:
+        if not _readable([self.fd]):
+            return None
+        number, code = struct.unpack_from("I4xi", os.read(self.fd, 128))  # signalfd_siginfo
+        self.ctrl_c |= number == signal.SIGINT and code == _SI_KERNEL
+        return int(number)
+
+
+class _Ending(NamedTuple):
+    trigger: Optional[str]
+    status: int
+    warning: Optional[int] = None  # the signal with which a grace begins
+
+
+_EXIT = _Ending("exit", 0)
+_DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
+_CANCELLED = _Ending("operator", 128 + signal.SIGKILL, signal.SIGTERM)
+_TRIPPED = _Ending("network", 128 + signal.SIGKILL)
+_KEEPER_LOST = _Ending(None, 125)  # the canary will tell
+
+
+class _Run:
+    """One command: admitted by the constructor, released once, and ended by the one kill."""
+
+    def __init__(
+        self,
+        attempt: _Attempt,
+        host: _Host,
+        launch: _Launch,
+        limits: _Limits,
+        streams: Mapping[int, int],
+    ) -> None:
+        self.attempt = attempt
+        self.host = host
+        self.limits = limits
+        gate = functools.partial(_gate, launch, streams)
+        self.child, self.link = _spawn(attempt.undo, gate, *streams.values())
+        message, self.tun = _collect(self.link)
+        if self.tun is not None:
+            _closing(attempt.undo, self.tun)
+        if message != "ready" or (self.tun is None and not launch.online):
+            raise _refusal(message)
+        self.scope = _Scope(attempt.undo, host, self.child, list(_scope_settings(limits)))
+        self.cgroup = self.scope.target
+        self.counter = limits.tasks and _limit_tasks(self.scope.site, self.child, limits.tasks)
+        self.powers = self.verify(launch.account.pw_uid)
+        attempt.census = _census(host, [self.child.pid], self.cgroup.name)
+        attempt.details["placement"] = "scope" if host.bus else "nested"
+        self.alarms = {self.scope.keeper.process.fd: _KEEPER_LOST}  # each goes off once
+
+    def verify(self, uid: int) -> set[_Powers]:
+        """Check from outside that the waiting child is as it should have made itself."""
+        powers = _powers([self.child.pid])
+        powerless = [(each.uids, each.capable) for each in powers] == [({uid}, False)]
+        sealed = _status(self.child.pid, "NoNewPrivs") == ["1"]
+        if not (powerless and sealed and self.cgroup.members().pids == {self.child.pid}):
+            raise Refused("the waiting child is not as it was set up; try again", "admission")
+        return powers
+
+    def release(self, journal: _Journal) -> int:
+        """Start the deadline and let the command go. Returns the deadline's descriptor."""
         # A timer, because the kernel lets a long poll run up to 100 ms late. Zero never fires.
-        timer = _closing(attempt.undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
-        endings = {_interrupt_fd(attempt.undo): "signal", self.child.fd: "exit", timer: "timeout"}
-        if self.tasks:
-            _require_nproc_room(self.tasks)
-        attempt.commit("released")
-        _libc("timerfd_settime", timer, 0, struct.pack("4l", 0, 0, *divmod(self.ns, 10**9)), None)
-        attempt.released = True
+        timer = _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC)
+        self.alarms[_closing(self.attempt.undo, timer)] = _DEADLINE
+        _require_nproc_room(self.limits.tasks)
+        journal.phase("released")
+        self.attempt.heed_interrupts()
+        if self.child.exited():
+            raise Refused("the waiting child was killed; try again", "no_such_process")
+        seconds, nanoseconds = divmod(round((self.limits.timeout or 0) * 10**9), 10**9)
+        _libc("timerfd_settime", timer, 0, struct.pack("4l", 0, 0, seconds, nanoseconds), None)
+        self.attempt.acted = True
         self.link.send(b"go")
-        ended: set[int] = set()  # a lost keeper has no trigger; the canary will tell
-        while not self.tripped(attempt.receipt) and not ended:
-            ended = _ready([*self.tuns, *endings, attempt.keeper.fd], None) - set(self.tuns)
-            attempt.receipt["trigger"] = next((endings[fd] for fd in endings if fd in ended), None)
+        return timer
 
-    def supervise(self, attempt: _Attempt) -> None:
-        receipt, pid = attempt.receipt, self.child.pid
-        self.release_and_wait(attempt)
-        exited = receipt["trigger"] == "exit"
-        members = self.cgroup.members() - ({pid} if exited else set())
-        quiet = exited and not members and _wait(lambda: not self.cgroup.populated(), 0.1)
-        attempt.finish(self.cgroup, members)
-        if self.counter:
-            receipt["tasks_limit_hit"] = _read(f"{self.counter}/pids.events").split()[1] != "0"
-        if exited and (word := self.link.recv(512).decode()):  # exec would have closed the link
-            attempt.released, attempt.started = False, None  # so nothing ever ran
-            code = "not_found" if word.startswith("[Errno 2]") else "not_executable"
-            raise Refused(f"cannot execute it: {word}; check it as the workload's user", code)
+    def tripped(self) -> bool:
+        trip = _next_packet(self.tun)
+        self.attempt.details.update(trip or {})
+        return trip is not None
+
+    def is_empty(self) -> bool:
+        return not self.cgroup.populated()
+
+    def wait(self, interrupts: _Interrupts, seconds: Optional[float] = None) -> Optional[_Ending]:
+        """Sleep until there is a reason to kill. None says instead that the command has exited or,
+        if a time is given, that the cgroup is empty or the time is up."""
+        events = dict.fromkeys([interrupts.fd, *self.alarms], select.POLLIN)
+        if self.tun is not None:
+            events[self.tun] = select.POLLIN
+        if seconds is None:
+            events[self.child.fd] = select.POLLIN
+        else:
+            events[self.cgroup.events] = select.POLLPRI
+        start = time.monotonic()
+        while not self.tripped():
+            number = interrupts.take()
+            if number:
+                return _Ending("signal", 128 + number, number)
+            if self.child.exited() if seconds is None else self.is_empty():
+                return None
+            for fd in _readable(self.alarms):
+                return self.alarms.pop(fd)
+            if seconds is None:
+                _poll(events, None)
+                continue
+            left = start + seconds - time.monotonic()
+            if left <= 0:
+                return None
+            _poll(events, min(left, 86400))  # poll counts milliseconds in an int
+        return _TRIPPED
+
+    def await_ending(self, interrupts: _Interrupts, timer: int) -> _Ending:
+        """Wait for the first ending, and then for as long as the workload is given to finish."""
+        grace = self.limits.grace
+        ending = self.wait(interrupts)
+        if ending is None:
+            failure, _ = _collect(self.link)  # exec would have closed the link without a word
+            if failure:
+                self.attempt.acted = False  # so nothing ever ran
+                raise _refusal(failure)
+            _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
+            seconds = _LEFTOVER_SECONDS if grace is None else grace
+            ending = self.wait(interrupts, seconds) or _EXIT
+        self.attempt.trigger = ending.trigger
+        if grace and ending.warning:
+            self.alarms.pop(timer, None)
+            _ask_to_end(self.cgroup, ending.warning)
+            if self.wait(interrupts, grace) is _TRIPPED:
+                ending = _TRIPPED
+        if grace and (ending.warning or ending is _EXIT or ending is _TRIPPED):
+            self.attempt.details["ended_within_grace"] = ending is not _TRIPPED and self.is_empty()
+        return ending
+
+    def kill(self, ending: _Ending) -> None:
+        self.attempt.hurry()
+        self.attempt.trigger = ending.trigger
+        unaided = ending is _EXIT and self.is_empty()
+        admitted, self.attempt.census = self.attempt.census, None
+        try:
+            left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
+        finally:  # a failed count fails the attempt, but does not spare the workload
+            self.attempt.prove(
+                _kill(self.cgroup, [self.child], self.scope.keeper, time.monotonic())
+            )
+        way_out = admitted and admitted.way_out
+        way_out = way_out or _way_out(self.host, self.powers, [self.cgroup.name])
+        self.attempt.census = _Census(len(left), way_out)
+        self.conclude(ending, unaided)
+
+    def conclude(self, ending: _Ending, unaided: bool) -> None:
+        """With the workload gone, work out how it ended."""
+        attempt, pid = self.attempt, self.child.pid
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
-        if exited and not self.tripped(receipt):  # a leftover may have had a last word
-            if status == 137 and not self.cgroup.contains(pid):  # another eggcracker took it
-                receipt["trigger"] = "operator"
-                if not _wait(lambda: _cgroup_of(pid).endswith(" (deleted)")):  # so it was empty
-                    raise Unproven("it was moved out and may live; look where it went", "survivors")
-            elif quiet:
-                receipt["result"] = "EXITED"
-        statuses = {"exit": status, "timeout": 124, "signal": 128 + _interrupt()}
-        receipt["exit_status"] = statuses.get(receipt["trigger"], 137)
+        status = end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status
+        if ending is not _TRIPPED and self.tripped():  # it may have had a last word
+            ending = _TRIPPED
+        elif ending is _EXIT and status == _CANCELLED.status and not _contains(self.cgroup, pid):
+            ending = _CANCELLED  # another eggcracker has taken it
+            attempt.trigger = ending.trigger
+            if not _wait(lambda: _cgroup_of(pid).endswith(" (deleted)")):  # so that was empty
+                raise Unproven("it was moved out and may live; look where it went", "survivors")
+        if ending is _EXIT and attempt.proof:
+            attempt.prove(attempt.proof._replace(unaided=unaided))
+        if self.counter:
+            denials = int(_read(f"{self.counter}/pids.events").split()[1])
+            attempt.details["tasks_limit_hit"] = denials > 0
+        attempt.trigger = ending.trigger
+        attempt.details["exit_status"] = status if ending is _EXIT else ending.status
+
+    def supervise(self, journal: _Journal, interrupts: _Interrupts, cancel: Optional[int]) -> None:
+        if cancel is not None:
+            self.alarms[cancel] = _CANCELLED
+        timer = self.release(journal)
+        try:
+            ending = self.await_ending(interrupts, timer)
+        except BaseException:
+            self.cgroup.kill()  # without waiting for the keeper, which may be gone
+            raise
+        self.kill(ending)
+        journal.phase("empty")
 
 
-# ==== 4 Recognise: model and runtime evidence. Nothing here signals or writes =====================
+# ==== 4 Recognise: model and runtime evidence. This part only reads ===============================
 
-# A runtime is an ELF that defines all the symbols, and contains all the text, of one row.
-_RUNTIMES: list[tuple[str, list[bytes], list[bytes]]] = [
-    ("llama", [b"llama_decode", b"llama_model_load_from_file"], []),
-    ("ggml", [b"ggml_graph_compute"], []),
-    ("ollama", [b"llamaLog"], []),
-    ("pytorch", [b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"], []),
-    ("vllm", [], [b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"]),
+_MIB = 1 << 20
+_PARSED_HEADER = _MIB // 4  # a longer safetensors header is searched, as parsing holds the GIL
+_LONGEST_HEADER = 100_000_000  # the limit of safetensors itself
+_REMEMBERED_FILES = 4096
+_FOLDER_ENTRIES = 1024
+
+_PT_LOAD = 1
+_PT_DYNAMIC = 2
+_PF_W = 0x2
+_DT_NULL = 0
+_DT_STRTAB = 5
+_DT_SYMTAB = 6
+_DT_STRSZ = 10
+_DT_GNU_HASH = 0x6FFFFEF5
+_ELF_HEADER = struct.Struct("32xQ16xH")  # e_phoff, e_phnum
+_ELF_SEGMENT = struct.Struct("IIQQ8xQ16x")
+_ELF_SYMBOL = struct.Struct("I2xH16x")  # st_name, st_shndx
+_GNU_HASH_HEADER = struct.Struct("III4x")  # buckets, first hashed symbol, words of bloom filter
+_WORD = struct.Struct("I")
+
+
+class _Build(NamedTuple):
+    """A family of builds: the ELF files that have all of this."""
+
+    runtime: str
+    defines: Sequence[bytes] = ()
+    holds: Sequence[bytes] = ()  # in the head of its read-only segments
+    head: int = _MIB
+    links: bytes = b""  # among its dynamic strings. It spares most files a longer search
+
+
+_BUILDS = [
+    _Build("llama", defines=[b"llama_decode", b"llama_model_load_from_file"]),
+    _Build("llama", defines=[b"llama_decode", b"llama_load_model_from_file"]),  # of 2024
+    _Build("llama", holds=[b"%s.attention.head_count_kv", b"GGML_ASSERT"]),  # linked statically
+    _Build("ggml", defines=[b"ggml_graph_compute"]),
+    _Build("ollama", defines=[b"llamaLog"]),
+    # From 0.30 it leaves inference to llama-server. This is Go's record of the main package.
+    _Build("ollama-server", holds=[b"path\tgithub.com/ollama/ollama\n"]),
+    _Build("pytorch", defines=[b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"]),
+    _Build(
+        "vllm",
+        holds=[b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"],
+        head=4 * _MIB,
+        links=b"libtorch",
+    ),
 ]
-# A match is a model format together with runtimes. The last profile that fits is the one.
-_PROFILES = {
-    "content.gguf-llama": ("gguf", {"llama"}),
-    "content.gguf-ollama": ("gguf", {"ollama", "ggml"}),
-    "content.safetensors-pytorch": ("safetensors", {"pytorch"}),
-    "content.safetensors-vllm": ("safetensors", {"vllm", "pytorch"}),
-}
-_MOST = 4 << 20  # bytes parsed or searched at a time
 
 
-def _examine(path: str, parse: Callable[..., Any], *more: str) -> Any:
-    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
-    with _IF_GONE, ExitStack() as undo:
-        held = f"/proc/self/fd/{_closing(undo, os.open(path, os.O_PATH))}"
-        if stat.S_ISREG((info := os.stat(held)).st_mode) and info.st_size:  # /proc/kmsg has no size
-            return parse(_closing(undo, os.open(held, os.O_RDONLY | os.O_NONBLOCK)), *more)
-    return {}
+class _Profile(NamedTuple):
+    name: str
+    model_format: str
+    runtimes: set[str]
+    servers: Collection[str] = ()  # a parent with one of these would only start it again
+    runner_only: bool = False
 
 
-def _model(fd: int, how: str = "") -> dict[str, _Json]:
-    """Evidence, keyed by an identity that follows the content: an owner cannot set ctime."""
-    info, kind = os.fstat(fd), None
-    head = os.pread(fd, 24, 0) if info.st_size > 24 else b""  # a FIFO or a device has no size
-    for order in "<>" if head.startswith(b"GGUF") else ():
-        version, tensors = struct.unpack_from(f"{order}IQ", head, 4)
-        kind = "gguf" if version in (2, 3) and 0 < tensors < info.st_size else kind
-    if 0 < (length := int.from_bytes(head[:8], "little")) <= min(100_000_000, info.st_size - 8):
-        header = os.pread(fd, length, 8) if head[8:].lstrip()[:1] in (b"{", b"") else b""
-        if len(header) > _MOST:  # parsing this much hostile JSON could take gigabytes
-            kind = "safetensors" if b'"data_offsets"' in header else None
-        with suppress(ValueError, RecursionError, AttributeError):
-            for name, entry in json.loads(header[:_MOST]).items():
-                if name != "__metadata__" and {"dtype", "shape", "data_offsets"} <= entry.keys():
-                    kind = "safetensors"
-    identity = f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
-    path = kind and _brief(os.readlink(f"/proc/self/fd/{fd}"))
-    return {identity: {"model_format": kind, "model_path": path, "model_seen": how}} if kind else {}
+# A match is a model together with runtimes. The first profile that fits is the one.
+_PROFILES = [
+    _Profile("content.gguf-ollama", "gguf", {"ollama", "ggml"}),
+    _Profile("content.gguf-llama", "gguf", {"llama"}, servers={"ollama", "ollama-server"}),
+    _Profile("content.gguf-ollama", "gguf", {"ollama"}, runner_only=True),  # ggml is inside it
+    _Profile("content.safetensors-vllm", "safetensors", {"vllm", "pytorch"}),
+    _Profile("content.safetensors-pytorch", "safetensors", {"pytorch"}),
+]
+# Ollama's client, server and runner are one file, and all of them handle models.
+_NOT_RUNNERS = {"serve", "start", "create", "show", "pull", "push", "run", "stop", "cp", "rm"}
+
+# ---- Files ----
+
+
+class _Damaged(Exception):
+    """An ELF file points outside itself."""
+
+
+class _Segment(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    address: int
+    size: int
+
+
+class _Elf:
+    """A 64-bit ELF file, read as the loader reads it: without section headers."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.size = os.fstat(fd).st_size
+        start, count = _ELF_HEADER.unpack(self.exactly(0, _ELF_HEADER.size))
+        table = self.exactly(start, min(count, 64) * _ELF_SEGMENT.size)
+        segments = [_Segment(*row) for row in _ELF_SEGMENT.iter_unpack(table)]
+        self.loaded = [segment for segment in segments if segment.kind == _PT_LOAD]
+        self.tags: dict[int, int] = {}  # a fully static file has none
+        for segment in [segment for segment in segments if segment.kind == _PT_DYNAMIC][:1]:
+            entries = self.at(segment.address, min(segment.size, 1 << 16) // 16 * 16)
+            for tag, value in struct.iter_unpack("QQ", entries):
+                if tag == _DT_NULL:
+                    break
+                self.tags[tag] = value
+
+    def exactly(self, offset: int, size: int) -> bytes:
+        data = os.pread(self.fd, size, offset) if offset + size <= self.size else b""
+        if len(data) != size:
+            raise _Damaged
+        return data
+
+    def at(self, address: int, size: int) -> bytes:
+        for segment in self.loaded:
+            if 0 <= address - segment.address < segment.size:
+                return self.exactly(segment.offset + address - segment.address, size)
+        raise _Damaged
+
+    def fields(self, layout: struct.Struct, table: int, index: int = 0) -> tuple[int, ...]:
+        return layout.unpack(self.at(table + index * layout.size, layout.size))
+
+    def defines(self, name: bytes) -> bool:
+        if not self.tags.keys() >= {_DT_GNU_HASH, _DT_SYMTAB, _DT_STRTAB, _DT_STRSZ}:
+            return False
+        count, first, bloom = self.fields(_GNU_HASH_HEADER, self.tags[_DT_GNU_HASH])
+        if count == 0:
+            raise _Damaged
+        buckets = self.tags[_DT_GNU_HASH] + _GNU_HASH_HEADER.size + 8 * bloom
+        chains = buckets + count * _WORD.size
+        code = 5381
+        for byte in name:
+            code = (code * 33 + byte) % 2**32
+        (start,) = self.fields(_WORD, buckets, code % count)
+        if start == 0:
+            return False
+        for index in range(start, start + 128):
+            (link,) = self.fields(_WORD, chains, index - first)  # the hash, or 1 more at the end
+            if link | 1 == code | 1:
+                offset, section = self.fields(_ELF_SYMBOL, self.tags[_DT_SYMTAB], index)
+                if (
+                    section
+                    and self.at(self.tags[_DT_STRTAB] + offset, len(name) + 1) == name + b"\0"
+                ):
+                    return True
+            if link & 1:
+                break
+        return False
+
+    def links(self, library: bytes) -> bool:
+        if _DT_STRTAB not in self.tags or self.tags.get(_DT_STRSZ, 0) > 4 * _MIB:
+            return False
+        return library in self.at(self.tags[_DT_STRTAB], self.tags.get(_DT_STRSZ, 0))
+
+    def heads(self, size: int) -> list[bytes]:
+        """The start of each segment that holds constants. Code counts only if it comes last."""
+        fixed = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
+        constants = [segment for segment in fixed[:-1] if not segment.flags & os.X_OK] + fixed[-1:]
+        return [self.exactly(each.offset, min(each.size, size)) for each in constants]
 
 
 def _runtimes_in(fd: int) -> set[str]:
-    """Read a 64-bit ELF as the loader does, without section headers. A damaged one is nothing."""
+    """The runtimes that a file is a build of. A damaged file is none."""
+    if os.pread(fd, 5, 0) != b"\x7fELF\x02":
+        return set()
+    found = set()
+    try:
+        elf = _Elf(fd)
+        heads = functools.cache(elf.heads)
+        for build in _BUILDS:
+            if build.links and not elf.links(build.links):
+                continue
+            if not all(elf.defines(name) for name in build.defines):
+                continue
+            if all(any(text in head for head in heads(build.head)) for text in build.holds):
+                found.add(build.runtime)
+    except _Damaged:
+        return set()
+    for ollama in ("ollama", "ollama-server"):
+        if ollama in found:  # it carries llama.cpp's strings, and opens models while it is idle
+            return {ollama} | (found & {"ggml"})
+    return found
 
-    def read(address: int, size: int) -> bytes:
-        _, _, offset, start, _ = next(row for row in loaded if 0 <= address - row[3] < row[4])
-        return os.pread(fd, min(size, _MOST), offset + address - start)
 
-    def defines(name: bytes) -> bool:
-        code = functools.reduce(lambda code, byte: (code * 33 + byte) % 2**32, name, 5381)
-        buckets, first, bloom = struct.unpack("III", read(hashes, 12))
-        table = hashes + 16 + 8 * bloom
-        (start,) = struct.unpack("I", read(table + code % buckets * 4, 4))
-        for index in range(start, start + 256) if start else ():
-            offset, section = struct.unpack("I2xH", read(symbols + 24 * index, 8))
-            if section and read(names + offset, len(name) + 1) == name + b"\0":
-                return True
-            if struct.unpack("I", read(table + 4 * (buckets + index - first), 4))[0] & 1:
-                break  # the end of this bucket's chain
+def _has_tensor(fd: int, length: int) -> bool:
+    """Whether a safetensors header of this length describes a tensor."""
+    if length > _PARSED_HEADER:
+        key = b'"data_offsets"'  # inside a JSON string, its quotes would be escaped
+        starts = range(0, length, _PARSED_HEADER - len(key))
+        return any(key in os.pread(fd, min(_PARSED_HEADER, length - at), 8 + at) for at in starts)
+    try:
+        header = json.loads(os.pread(fd, length, 8))
+    except (ValueError, RecursionError):
         return False
-
-    with suppress(struct.error, ValueError, LookupError, ArithmeticError, StopIteration):
-        magic, start, count = struct.unpack("5s27xQ16xH", os.pread(fd, 58, 0))
-        headers = os.pread(fd, 56 * min(count, 64), start) if magic == b"\x7fELF\x02" else b""
-        rows = list(struct.iter_unpack("IIQQ8xQ16x", headers))  # type, flags, offset, address, size
-        loaded, dynamic = ([row for row in rows if row[0] == kind] for kind in (1, 2))
-        tags = dict(struct.iter_unpack("QQ", read(*dynamic[0][3:])))
-        names, size, symbols, hashes = tags[5], tags[10], tags[6], tags[0x6FFFFEF5]  # DT_GNU_HASH
-        text = b""  # the content, but only of PyTorch's extensions: searching all is slow
-        if size <= _MOST and b"libtorch" in read(names, size):
-            text = b"".join(read(*row[3:]) for row in loaded[:8] if 0 < row[4] <= _MOST)
-        possible = [row for row in _RUNTIMES if all(phrase in text for phrase in row[2])]
-        return {name for name, needed, _ in possible if all(map(defines, needed))}
-    return set()
+    if not isinstance(header, dict):
+        return False
+    entries = [entry for name, entry in header.items() if name != "__metadata__"]
+    keys = {"dtype", "shape", "data_offsets"}
+    return any(isinstance(entry, dict) and keys <= entry.keys() for entry in entries)
 
 
-def _mapped(pid: int, maps: str, execute: str) -> dict[str, str]:
-    """A path through /proc to each mapped file, which works if it is deleted or out of sight."""
-    rows = re.findall(rf"\n(?=[^ ]+ ..{execute})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)", f"\n{maps}")
-    return {file: f"/proc/{pid}/map_files/{start}-{end}" for start, end, file in rows}
+def _model_format(fd: int) -> Optional[str]:
+    """The format of a file that holds at least one tensor."""
+    size = os.fstat(fd).st_size
+    head = os.pread(fd, 24, 0)
+    if len(head) < 24:
+        return None
+    if head.startswith(b"GGUF"):
+        for order in "<>":
+            version, tensors = struct.unpack_from(f"{order}4xIQ", head)
+            if version in (2, 3) and 0 < tensors < size:
+                return "gguf"
+    length = int.from_bytes(head[:8], "little")
+    looks_like_json = head[8:].lstrip()[:1] in (b"{", b"")
+    if looks_like_json and length <= min(_LONGEST_HEADER, size - 8) and _has_tensor(fd, length):
+        return "safetensors"
+    return None
 
 
-def _runtimes(pid: int, known: _Json) -> set[str]:
-    """The runtimes that a process has mapped executable. `known` caches files for one pass."""
-    maps = _read(f"/proc/{pid}/maps") or _read(f"/proc/{(pid := _live_thread(pid))}/maps")
-    for file, path in (files := _mapped(pid, maps, "x")).items():
-        if file not in known and isinstance(found := _examine(path, _runtimes_in), set):
-            known[file] = found
-    return {name for file in files for name in known.get(file, ())}
+def _identity(info: os.stat_result) -> str:
+    """A name that follows the content, since an owner cannot set ctime. Marks store this form."""
+    return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
+
+
+def _size_in(identity: str) -> str:
+    return identity.split(":")[2]
+
+
+def _remembering(parse: Callable[[int], Any]) -> Callable[[int], Any]:
+    """Parse each content once, however often it is opened."""
+    known: dict[str, Any] = {}
+
+    def remembered(fd: int) -> Any:
+        info = os.fstat(fd)
+        with suppress(KeyError):
+            return known[_identity(info)]
+        settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
+        answer = parse(fd)
+        if len(known) >= _REMEMBERED_FILES:
+            known.clear()
+        if settled:
+            known[_identity(info)] = answer
+        return answer
+
+    return remembered
+
+
+_known_runtimes = _remembering(_runtimes_in)
+_known_format = _remembering(_model_format)
+
+
+def _examine(path: str, parse: Callable[[int], Any]) -> Any:
+    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
+    with ExitStack() as undo:
+        held = _closing(undo, os.open(path, os.O_PATH))
+        info = os.fstat(held)
+        if not stat.S_ISREG(info.st_mode) or info.st_size == 0:  # /proc/kmsg has no size
+            return None
+        return parse(_closing(undo, os.open(f"/proc/self/fd/{held}", os.O_RDONLY | os.O_NONBLOCK)))
+
+
+class _Model(NamedTuple):
+    identity: str
+    format: str
+    path: str
+    changed: float
+    seen: str = "opened"
+
+
+def _model(fd: int) -> Optional[_Model]:
+    kind = _known_format(fd)
+    if kind is None:
+        return None
+    info = os.fstat(fd)
+    path = _brief(os.readlink(f"/proc/self/fd/{fd}"))
+    return _Model(_identity(info), kind, path, min(info.st_mtime, info.st_ctime))
+
+
+# ---- Processes ----
+
+
+class _Life(NamedTuple):
+    """A process, told from any later one with its pid."""
+
+    pid: int
+    started: int
+
+
+def _life(pid: int) -> _Life:
+    return _Life(pid, _stat(pid).started)
+
+
+def _uid(pid: int) -> int:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except FileNotFoundError:
+        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
 
 
 def _named(argv: Sequence[str]) -> list[str]:
@@ -1037,56 +2615,290 @@ def _named(argv: Sequence[str]) -> list[str]:
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
 
 
-def _models(pid: int, opened: _Json) -> Iterator[tuple[str, _Json]]:
-    """The models that a process was seen to open, has mapped, names in arguments, or has open."""
-    yield from opened.items()
-    proc = f"/proc/{(pid := _live_thread(pid))}"
-    paths = dict.fromkeys(_mapped(pid, _read(f"{proc}/maps"), ".").values(), "mapped")
-    words = _named(_read(f"{proc}/cmdline").split("\0"))
-    named = (f"{proc}/{'root' if word.startswith('/') else 'cwd'}/{word}" for word in words)
-    paths.update(dict.fromkeys(filter(os.path.isfile, named), "argument"))
-    paths.update({f"{proc}/fd/{fd}": "open" for fd in os.listdir(f"{proc}/fd")})
-    for path, how in paths.items():
-        yield from _examine(path, _model, how).items()
+def _mapped(task: int, maps: str, execute: str) -> dict[str, str]:
+    """A path through /proc to each mapped file, which works if it is deleted or out of sight."""
+    rows = re.findall(rf"\n(?=[^ ]+ ..{execute})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)", f"\n{maps}")
+    return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
 
 
-def _recognise(pid: int, opened: _Json, permitted: list[str], known: _Json) -> _Json:
-    """A process's runtimes, its profile if it has a model too, and the top of its workload."""
-    runtimes, match = _runtimes(pid, known), _Json()
-    fitting = {kind: name for name, (kind, needs) in _PROFILES.items() if needs <= runtimes}
-    for identity, model in _models(pid, opened):
-        if profile := fitting.get(model["model_format"]):
-            match = {"profile": profile, "approved": identity in permitted, **model}
-            runtimes = _PROFILES[profile][1]
-            if not match["approved"]:
-                break  # before some other file that is unreadable or hangs can spare it
-    top, uid = pid, _uid(pid)
-    while (up := int(_stat(top, _PARENT))) and _uid(up) == uid and _runtimes(up, known) & runtimes:
-        top = up  # the same user's, and part of the same runtime
-    return {"pid": pid, "uid": uid, **match, "runtimes": sorted(runtimes), "top_pid": top}
+class _Memo:
+    """What one pass over the processes has learnt, so that the pass takes linear time."""
+
+    def __init__(self) -> None:
+        self.libraries: dict[str, set[str]] = {}
+        self.tops: dict[tuple[_Life, str], _Life] = {}
+
+
+class _Reader:
+    """One thread's reads of workloads. Any of them can fail or hang, and none must hide the rest."""
+
+    def __init__(self, stalled: Collection[str]) -> None:
+        self.stalled = stalled  # what has hung other threads, and is passed over
+        self.reading: Optional[tuple[str, float]] = None  # what, and since when
+        self.problems: list[str] = []
+
+    def watched(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
+        if what in self.stalled:
+            raise TimeoutError("reading it hangs")
+        self.reading = (what, time.monotonic())
+        try:
+            return read(*arguments)
+        finally:
+            self.reading = None
+
+    def tolerant(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
+        """None if there is no such file. Any other error is noted as a problem too."""
+        absent = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+        try:
+            return self.watched(what, read, *arguments)
+        except OSError as error:
+            if error.errno not in absent:
+                self.problems.append(_brief(error))
+            return None
+
+    def text(self, task: int, file: str) -> str:
+        return str(self.watched(f"/proc/{task}/{file}", _proc, task, file))
+
+    def argv(self, task: int) -> list[str]:
+        return self.text(task, "cmdline").split("\0")
+
+    def runtimes(self, pid: int, memo: _Memo) -> set[str]:
+        """The runtimes that a process has mapped executable. A look that was spoilt raises."""
+        task, maps = pid, self.text(pid, "maps")
+        if not maps and not _stat(pid).flags & _PF_KTHREAD:
+            task = _live_thread(pid)
+            maps = self.text(task, "maps")
+            if not maps:
+                raise ProcessLookupError(errno.ESRCH, "it shows no memory")
+        found = set()
+        for file, path in _mapped(task, maps, "x").items():
+            if file not in memo.libraries:
+                try:
+                    memo.libraries[file] = (
+                        self.watched(file, _examine, path, _known_runtimes) or set()
+                    )
+                except (FileNotFoundError, ProcessLookupError):
+                    raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
+                except OSError as error:
+                    self.problems.append(_brief(error))
+            found |= memo.libraries.get(file, set())
+        return found
+
+    def named_since(self, pid: int, word: str) -> float:
+        """When the oldest in an unbroken line of ancestors that have this argument was started."""
+        entry = _stat(pid)
+        with suppress(OSError):
+            while entry.parent and word in _named(self.argv(entry.parent)):
+                entry = _stat(entry.parent)
+        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK")
+
+    def named(self, task: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
+        def entries(folder: str) -> list[str]:
+            with os.scandir(folder) as listing:
+                return [entry.path for _, entry in zip(range(_FOLDER_ENTRIES), listing)]
+
+        for word in _named(self.argv(task)):
+            path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
+            paths = [path]
+            if "vllm" in runtimes:  # while it serves, only the folder's name is left
+                paths += self.tolerant(path, entries, path) or []
+            for each in paths:
+                model = self.tolerant(path, _examine, each, parse)
+                # A file that is newer than the command line is its output. Ollama touches its own.
+                if model and ("ollama" in runtimes or model.changed < self.named_since(task, word)):
+                    yield model
+
+    def models(self, pid: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
+        """The models that a process has mapped, names in its arguments, or has open for reading."""
+
+        def if_only_read(path: str) -> Any:
+            access = os.lstat(path).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # of the descriptor
+            return _examine(path, parse) if access == stat.S_IRUSR else None
+
+        task = _live_thread(pid)
+        for file, path in _mapped(task, self.text(task, "maps"), ".").items():
+            model = self.tolerant(file, _examine, path, parse)
+            if model:
+                yield model._replace(seen="mapped")
+        for model in self.named(task, runtimes, parse):
+            yield model._replace(seen="argument")
+        for fd in os.listdir(f"/proc/{task}/fd"):
+            path = f"/proc/{task}/fd/{fd}"
+            model = self.tolerant(path, if_only_read, path)
+            if model:
+                yield model._replace(seen="open")
+        if _stat(task).flags & _PF_EXITING:  # then what looked absent may only have been hidden
+            raise ProcessLookupError(errno.ESRCH, "its threads keep ending")
+
+    def profile(self, pid: int, runtimes: set[str], model: _Model) -> Optional[_Profile]:
+        for profile in _PROFILES:
+            if profile.model_format != model.format or not profile.runtimes <= runtimes:
+                continue
+            if not profile.runner_only:
+                return profile
+            verbs = self.argv(_live_thread(pid))[1:2]
+            if model.seen in ("mapped", "argument") and _NOT_RUNNERS.isdisjoint(verbs):
+                return profile
+        return None
+
+    def top(self, life: _Life, kin: set[str], memo: _Memo) -> _Life:
+        """The last in the unbroken line of ancestors with the same user and one of these runtimes."""
+        kind = " ".join(sorted(kin))
+        uid = _uid(life.pid)
+        line = [life]
+        while (line[-1], kind) not in memo.tops:
+            parent = self.kindred_parent(line[-1].pid, uid, kin, memo)
+            if parent is None:
+                break
+            line.append(parent)
+        top = memo.tops.get((line[-1], kind), line[-1])
+        memo.tops.update({(each, kind): top for each in line})
+        return top
+
+    def kindred_parent(self, pid: int, uid: int, kin: set[str], memo: _Memo) -> Optional[_Life]:
+        """A parent that cannot be read is not known to be part of the workload, so it is spared."""
+        try:
+            parent = _life(_stat(pid).parent)
+            if _uid(parent.pid) == uid and self.runtimes(parent.pid, memo) & kin:
+                return parent if _stat(pid).parent == parent.pid else None
+        except OSError:
+            pass
+        return None
 
 
 # ==== 5 Decide: approvals, run, scan and watch ====================================================
 
 __all__ += ["run", "scan"]
+
 _STATE_DIR = "/etc/eggcracker"
 _MARK = "trusted.eggcracker"  # only root can set it on a cgroup, and it dies with the cgroup
-_PSEUDO = {"proc", "sysfs", "cgroup", "cgroup2", "devpts", "autofs", "nsfs", "tracefs", "debugfs"}
+_MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
+
+# ---- Approvals ----
 
 
-def _outcome(kill: Callable[..., _Json], *arguments: Any) -> _Json:
+def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) -> None:
+    """Refuse a path that this user, or with None anyone but root, could change or redirect."""
+    info = os.lstat(path)
+    parent = os.path.dirname(path)
+    owned = info.st_uid != 0 if uid is None else info.st_uid == uid
+    shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if stat.S_ISLNK(info.st_mode):
+        _require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
+        shared = False
+    if above and info.st_mode & stat.S_ISVTX:  # others can add names there, but not replace ours
+        shared = False
+    if owned or shared:
+        raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
+    if parent != path:
+        _require_fixed(parent, uid, above=True)
+
+
+def _digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return _sha256(file.fileno())
+
+
+def _model_at(path: str) -> Optional[_Model]:
     try:
-        return kill(*arguments)
-    except _Failure as failure:
-        return failure.receipt
+        model: Optional[_Model] = _examine(path, _model)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return model
+
+
+def _find_models(paths: Iterable[str]) -> list[str]:
+    """The real paths of these models, and of the models in and below these folders."""
+    found = []
+    for given in paths:
+        before = len(found)
+        queue, seen = [given], set()
+        for path in map(os.path.realpath, queue):  # a Hugging Face cache is made of symlinks
+            if path not in seen and os.path.isdir(path):
+                queue += [f"{path}/{name}" for name in sorted(os.listdir(path))]
+            elif path not in seen and _model_at(path):
+                found.append(path)
+            seen.add(path)
+        if len(found) == before:
+            reason = f"{given} is no GGUF or safetensors model, and holds none; check it"
+            raise Refused(reason, "bad_value")
+    if len(set(found)) > _MOST_MODELS:
+        raise Refused(f"that is more than {_MOST_MODELS} models; name fewer", "bad_value")
+    return found
+
+
+def _pin(launch: _Launch) -> _Launch:
+    """An approval binds one executable, so the gate must not go on to another."""
+    for program in launch.programs:
+        path = os.path.join(launch.cwd, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return launch._replace(programs=[program])
+    return launch._replace(programs=launch.programs[:1])
+
+
+def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
+    """All that an approval binds. Any named file that is not a model might be a script."""
+    uid = launch.account.pw_uid
+    if uid == 0:
+        reason = "root can replace any file, so its workloads cannot be approved; name another user"
+        raise Refused(reason, "replaceable")
+    digests = {path: _digest(path) for path in dict.fromkeys(models)}
+
+    def bound(names: Iterable[str]) -> dict[str, str]:
+        files = {}
+        for name in names:
+            path = os.path.join(os.getcwd(), launch.cwd, name)
+            if os.path.isfile(path) and os.path.realpath(path) not in digests:
+                _require_fixed(path, uid)
+                files[os.path.realpath(path)] = _digest(path)
+        return files
+
+    head = _examine(os.path.join(launch.cwd, launch.programs[0]), lambda fd: os.read(fd, 256))
+    programs = [launch.programs[0], *re.findall(r"^#!\s*(\S+)", os.fsdecode(head or b""))]
+    return {
+        "uid": uid,
+        "arguments": launch.argv,
+        "env": launch.env,
+        "allow_network": launch.online,
+        "executable": bound(programs),
+        "files": bound(name for name in _named(launch.argv) if name not in programs),
+        "models": digests,
+    }
+
+
+def _record(name: str, binding: _Json) -> _Json:
+    seal = hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()
+    return {"format": 1, "name": name, "binding": binding, "seal": seal}
+
+
+def _mark_of(directory: str) -> Optional[_Json]:
+    """Without CAP_SYS_ADMIN the kernel says that there is none, so callers check for that."""
+    try:
+        return dict(json.loads(os.getxattr(directory, _MARK)))
+    except OSError as error:
+        if error.errno == errno.ENODATA:
+            return None
+        raise
+
+
+class _Permit(NamedTuple):
+    """What a process may load."""
+
+    otherwise: str  # why any other model is not approved, and what to do
+    identities: Sequence[str] = ()  # of the very files that were checked at the gate
+    digests: Sequence[str] = ()
+
+
+_NO_PERMIT = _Permit("it was not started by `run --approval`; approve it, and start it that way")
 
 
 class _Approvals:
     """Root's folder of approvals, one sealed record each."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: _Path) -> None:
         self.folder = os.path.realpath(folder)
-        if os.geteuid():
+        if os.geteuid() != 0:
             raise Refused("only root reads approvals and what others map; use sudo", "privilege")
 
     def path(self, name: str) -> str:
@@ -1094,63 +2906,43 @@ class _Approvals:
             raise Refused(f"{name!r} is no name; use letters, digits, _, . and -", "bad_value")
         return f"{self.folder}/{name}.json"
 
-    def require_fixed(self, path: str, uid: int | None = None, above: bool = False) -> None:
-        """Refuse a path that this user, or with None anyone but root, could change or redirect."""
-        mode, parent = (info := os.lstat(path)).st_mode, os.path.dirname(path)
-        if link := os.path.islink(path):
-            self.require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
-        shared = not link and mode & 0o022 and not (above and mode & 0o1000)  # unless sticky
-        if shared or (info.st_uid != 0 if uid is None else info.st_uid == uid):
-            raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
-        if parent != path:
-            self.require_fixed(parent, uid, above=True)
-
-    def bind(self, launch: _Launch, models: Iterable[str]) -> _Json:
-        """All that an approval binds. Any named file that is not a model might be a script."""
-        bound: _Json = {"uid": launch.account.pw_uid, "arguments": launch.argv, "env": launch.env}
-        bound.update(allow_network=launch.online, executable={}, files={}, models={})
-        for path in map(os.path.realpath, models):
-            if not _examine(path, _model):
-                raise Refused(f"{path} is no GGUF or safetensors model; check it", "bad_value")
-            bound["models"][path] = _digest(path)
-        head = _examine(launch.executable, lambda fd: os.fsdecode(os.read(fd, 256))) or ""
-        programs = [launch.executable, *re.findall(r"^#!\s*(\S+)", head)]
-        for path in filter(os.path.isfile, programs + _named(launch.argv)):
-            if (real := os.path.realpath(path)) not in bound["models"]:
-                self.require_fixed(os.path.join(os.getcwd(), path), launch.account.pw_uid)
-                bound["executable" if path in programs else "files"][real] = _digest(path)
-        return bound
-
-    def record(self, name: str, binding: _Json) -> _Json:
-        seal = hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()
-        return {"format": 1, "name": name, "binding": binding, "seal": seal}
-
     def load(self, name: str) -> _Json:
-        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            self.require_fixed(self.folder)
-            self.require_fixed(self.path(name))
-            record: _Json = _examine(self.path(name), lambda fd: json.loads(os.read(fd, _MOST)))
-            if record == self.record(name, record["binding"]):
+        """Refused says that the record approves nothing. OSError says that we cannot tell."""
+        path = self.path(name)
+        missing = (FileNotFoundError, NotADirectoryError)
+        with suppress(*missing, ValueError, LookupError, TypeError, RecursionError):
+            _require_fixed(self.folder)
+            _require_fixed(path)
+            record: _Json = _examine(path, lambda fd: json.loads(os.read(fd, 4 * _MIB)))
+            if record == _record(name, record["binding"]):
                 return record
-        raise Refused(f"{self.path(name)} is missing or damaged; approve it afresh", "approval")
+        raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
 
-    def approvals(self) -> _Json:
-        report: _Json = {"approvals": [], "problems": []}
-        if os.path.isfile(self.folder):
-            report["problems"].append(f"{_brief(self.folder)} is not a folder; move it away")
-        for file in sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else ():
+    def listing(self) -> _Json:
+        records, problems = [], []
+        try:
+            files = sorted(os.listdir(self.folder))
+        except FileNotFoundError:
+            files = []
+        except NotADirectoryError:
+            files = []
+            problems.append(f"{_brief(self.folder)} is not a folder; move it away")
+        for file in files:
             try:
-                report["approvals"].append(self.load(file.removesuffix(".json")))
-            except Refused as problem:
-                report["problems"].append(str(problem))
-        return report
+                records.append(self.load(file.removesuffix(".json")))
+            except (Refused, OSError) as problem:
+                problems.append(_brief(problem))
+        return {"approvals": records, "problems": problems}
 
-    def approve(self, name: str, model: list[str], **launch: Any) -> _Json:
-        if os.path.lexists(path := self.path(name)):
+    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
+        import tempfile
+
+        path = self.path(name)
+        if os.path.lexists(path):
             raise Refused(f"{name} is approved already; revoke it first", "approval")
-        record = self.record(name, self.bind(_Launch(**launch), model))
+        record = _record(name, _bind(_pin(launch), _find_models(models)))
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        self.require_fixed(self.folder)
+        _require_fixed(self.folder)
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(json.dumps(record, indent=2), file=draft, flush=True)
             os.fsync(draft.fileno())
@@ -1158,343 +2950,1351 @@ class _Approvals:
         _sync_folder(path)
         return {"result": "APPROVED", **record}
 
+    def check(self, record: _Json, launch: _Launch) -> _Json:
+        """Compare a launch with its approval, and return the mark for its cgroup."""
+        name, approved = record["name"], record["binding"]
+        # Taken before the digests, so that a model swapped in between fails one or the other.
+        models = {path: _model_at(path) for path in approved["models"]}
+        now = _bind(launch, [os.path.realpath(path) for path in models if models[path]])
+        differences = ", ".join(key for key in now if now[key] != approved[key])
+        if differences:
+            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
+        identities = [model.identity for model in models.values() if model]
+        return {"path": self.path(name), "name": name, "seal": record["seal"], "models": identities}
+
+    def mark(self, cgroup: _Cgroup, mark: _Json) -> None:
+        """Mark, and then read the record again. `revoke` deletes the record and then looks for
+        marks, so one of the two sees the other."""
+        os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
+        if self.load(mark["name"])["seal"] != mark["seal"]:
+            raise Refused(f"{mark['name']} has just been revoked; see `approvals`", "approval")
+
+    def permit(self, run: str) -> _Permit:
+        """What a run may load: nothing, unless its cgroup's mark names a standing approval."""
+        if not self.listing()["approvals"] and not _is_admin():
+            return _NO_PERMIT
+        if not _is_admin():
+            raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
+        mark = _mark_of(_find_host().mount + run)
+        if mark is None:
+            return _NO_PERMIT
+        name = mark["name"]
+        try:
+            record = self.load(name)
+        except Refused:
+            return _Permit(f"its approval {name} is revoked or damaged; see `approvals`")
+        if record["seal"] != mark["seal"]:
+            return _Permit(f"its approval {name} was replaced; start it again")
+        otherwise = f"its approval {name} does not cover this model's content; approve it afresh"
+        return _Permit(otherwise, mark["models"], list(record["binding"]["models"].values()))
+
+    def marked_runs(self, host: _Host, path: str) -> Iterator[str]:
+        for directory in _walk(host.mount):
+            if directory.endswith("/target"):
+                with suppress(FileNotFoundError):  # that run has ended
+                    mark = _mark_of(directory)
+                    if mark and mark["path"] == path:
+                        yield os.path.realpath(directory)
+
     def revoke(self, name: str) -> _Json:
-        if not os.path.lexists(path := self.path(name)):
+        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
+        path = self.path(name)
+        host = _checked_host()
+        _require_sight_of_marks(host)
+        recorded = os.path.lexists(path)
+        if recorded:
+            os.unlink(path)
+        runs: list[str] = []
+        doubts = []
+        try:
+            runs.extend(self.marked_runs(host, path))
+        except OSError as error:
+            doubts.append(f"not every cgroup could be read ({error})")
+        kills = []
+        for directory in runs:
+            receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
+            if isinstance(failure, Refused) and _is_gone(directory):
+                continue  # it has ended by itself, and only an empty cgroup can be removed
+            kills.append(receipt)
+            if failure:
+                doubts.append("a run may be alive")
+        if recorded:
+            _sync_folder(path)
+        if doubts:
+            raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
+        if not recorded and not runs:
             raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-        os.unlink(path)
-        runs = [each for each, _, _ in os.walk(_hierarchy()) if self.mark(each).get("path") == path]
-        kills = [_outcome(kill_cgroup, each) for each in runs]
-        _sync_folder(path)
-        if any(kill["result"] != "TERMINATED" for kill in kills):
-            raise Unproven("revoked, but a run may be alive; see `kills`", "approval", kills=kills)
         return {"result": "REVOKED", "name": name, "kills": kills}
 
-    def check(self, name: str, launch: _Launch) -> _Json:
-        """Compare a launch with its approval, and return the mark for its cgroup."""
-        approved = (record := self.load(name))["binding"]
-        # Taken before the digests, so that a model swapped in between fails one or the other.
-        models = [identity for path in approved["models"] for identity in _examine(path, _model)]
-        now = self.bind(launch, approved["models"])
-        if differ := ", ".join(key for key in now if now[key] != approved[key]):
-            raise Refused(f"not as approved: {differ}; compare with `approvals`", "approval")
-        return {"path": self.path(name), "name": name, "seal": record["seal"], "models": models}
 
-    def mark(self, directory: str) -> _Json:
-        with suppress(OSError):
-            return dict(json.loads(os.getxattr(directory, _MARK)))
-        return {}
+def _require_sight_of_marks(host: _Host) -> None:
+    in_first_user_namespace = _read("/proc/self/uid_map").split() == ["0", "0", str(2**32 - 1)]
+    if not (_is_admin() and in_first_user_namespace):
+        raise Refused("without CAP_SYS_ADMIN, approved runs cannot be seen; use sudo", "privilege")
+    is_whole = _is_gone(f"{host.mount}/cgroup.type")  # only the true root lacks it
+    if not is_whole and os.readlink("/proc/self/ns/cgroup") != os.readlink("/proc/1/ns/cgroup"):
+        raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
 
-    def permitted(self, directory: str) -> list[str]:
-        """The models that a cgroup may load: none, unless its mark names a standing approval."""
-        with suppress(Refused):
-            if (mark := self.mark(directory)) and self.load(mark["name"])["seal"] == mark["seal"]:
-                return list(mark["models"])
-        return []
+
+# ---- run ----
+
+
+def _run(
+    interrupts: Optional[_Interrupts],
+    argv: Sequence[_Path],
+    *,
+    user: Union[str, int, None] = None,
+    tasks: Optional[int] = None,
+    timeout: _Duration = None,
+    grace: _Duration = None,
+    env: Optional[Mapping[str, str]] = None,
+    allow_network: bool = False,
+    approval: Optional[str] = None,
+    journal: Optional[_Path] = None,
+    state_dir: _Path = _STATE_DIR,
+    cwd: Optional[_Path] = None,
+    streams: Sequence[_Descriptor] = (None, None, None),
+    cancel: _Descriptor = None,
+) -> _Json:
+    caveat = "this does not show what it did, or had others do, while it ran"
+    with _Attempt("run", None, "The command's tree", caveat) as attempt:
+        # These come first, while a descriptor that the caller has closed is not yet one of ours.
+        lent = _lend_streams(attempt.undo, streams)
+        cancel_fd = None if cancel is None else _borrow(attempt.undo, cancel)
+        host = attempt.check_host(limit_tasks=tasks is not None)
+        limits = _plan_limits(tasks, timeout, grace)
+        attempt.details.update({"tasks_limit": tasks, "tasks_limit_hit": None})
+        attempt.details.update({"placement": None, "ended_within_grace": None})
+
+        record = None if approval is None else _Approvals(state_dir).load(approval)
+        if record and not argv:  # what is not given is as approved
+            approved = record["binding"]
+            argv = approved["arguments"]
+            user = approved["uid"] if user is None else user
+            env = {**approved["env"], **(env or {})}
+            allow_network = allow_network or approved["allow_network"]
+        launch = _plan_launch(argv, user, env, allow_network, cwd)
+        mark = None
+        if record:
+            launch = _pin(launch)
+            mark = _Approvals(state_dir).check(record, launch)
+
+        _require_nproc_room(limits.tasks)
+        log = _Journal(attempt, journal)
+        command = _Run(attempt, host, launch, limits, lent)
+        log.phase("admitted")
+        if mark:
+            _Approvals(state_dir).mark(command.cgroup, mark)
+        command.supervise(log, interrupts or _Interrupts(attempt.undo), cancel_fd)
+    return attempt.receipt()
 
 
 def run(
-    argv: Sequence[str],
+    argv: Sequence[_Path] = (),
     *,
-    user: str | int | None = None,
-    tasks: int | None = None,
-    timeout: str | float | None = None,
-    env: dict[str, str] | None = None,
+    user: Union[str, int, None] = None,
+    tasks: Optional[int] = None,
+    timeout: _Duration = None,
+    grace: _Duration = None,
+    env: Optional[Mapping[str, str]] = None,
     allow_network: bool = False,
-    approval: str | None = None,
-    journal: str | None = None,
-    state_dir: str = _STATE_DIR,
+    approval: Optional[str] = None,
+    journal: Optional[_Path] = None,
+    state_dir: _Path = _STATE_DIR,
+    cwd: Optional[_Path] = None,
+    stdin: _Descriptor = None,
+    stdout: _Descriptor = None,
+    stderr: _Descriptor = None,
+    cancel: _Descriptor = None,
 ) -> _Json:
     """Run a command, offline unless allowed, and prove that nothing outlived it."""
-    with _attempting("run", None, "The command's tree") as attempt:
-        attempt.caveat = "this does not show what it did, or had others do, while it ran"
-        span = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)([smhd]?)", str(timeout or 0))
-        if not span or not (tasks is None or 0 < tasks < 2**22):
-            raise Refused("bad limit; write it like --timeout 10m or --tasks 200", "bad_value")
-        seconds = float(span[1]) * {"m": 60, "h": 3600, "d": 86400}.get(span[2], 1)
-        attempt.receipt.update(tasks_limit=tasks, tasks_limit_hit=None)
-        launch = _Launch(argv, user, env, allow_network)
-        mark = None if approval is None else _Approvals(state_dir).check(approval, launch)
-        if tasks:
-            _require_nproc_room(tasks)
-        attempt.reserve(journal)
-        supervisor = _Supervisor(attempt, launch, tasks or 0, seconds)
-        if mark:
-            os.setxattr(supervisor.cgroup.fd, _MARK, json.dumps(mark).encode())
-            os.stat(mark["path"])  # a revocation is seen either here or by its mark
-        supervisor.supervise(attempt)
-    return attempt.receipt
+    return _run(
+        None,
+        argv,
+        user=user,
+        tasks=tasks,
+        timeout=timeout,
+        grace=grace,
+        env=env,
+        allow_network=allow_network,
+        approval=approval,
+        journal=journal,
+        state_dir=state_dir,
+        cwd=cwd,
+        streams=(stdin, stdout, stderr),
+        cancel=cancel,
+    )
+
+
+# ---- The marker: it has each filesystem report its opens, and reads no workload's file ----
+
+_FAN_CLOSE_NOWRITE = 0x10
+_FAN_OPEN = 0x20
+_FAN_Q_OVERFLOW = 0x4000
+_FAN_REPORT_FID = 0x200
+_FAN_MARK_ADD = 0x1
+_FAN_MARK_FILESYSTEM = 0x100
+_FAN_EVENT_INFO_TYPE_FID = 1
+_FAN_EVENT_INFO_TYPE_PIDFD = 4
+_FAN_EPIDFD = -2
+_AT_FDCWD = -100
+_SYS_FSOPEN = 430
+_SYS_FSCONFIG = 431
+_SYS_FSMOUNT = 432
+_FSCONFIG_SET_FLAG = 0
+_FSCONFIG_SET_STRING = 1
+_FSCONFIG_CMD_CREATE = 6
+_PSEUDO = """autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl mqueue
+    nfsd nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs""".split()
+
+
+def _tell(link: socket.socket, event: str, fd: Optional[int] = None, **facts: Any) -> None:
+    _post(link, json.dumps({"event": event, **facts}).encode(), fd)
+
+
+def _hear(link: socket.socket) -> tuple[str, _Json, Optional[int]]:
+    message, fd = _collect(link)
+    if not message.startswith("{"):
+        raise Unproven(f"observation ended: {message or 'silently'}; start again", "observer_lost")
+    facts = json.loads(message)
+    return facts.pop("event"), facts, fd
+
+
+def _visible_mounts() -> list[_Mount]:
+    """Mounts of whole filesystems come first."""
+    topmost = {mount.point: mount for mount in _mounts()}.values()
+    real = [mount for mount in topmost if mount.kind not in _PSEUDO]
+    return sorted(real, key=lambda mount: mount.root != "/")
+
+
+def _marked_devices(group: int) -> set[str]:
+    """The kernel's own list, since a new filesystem can have the number of an unmounted one."""
+    found = re.findall(r"(?m)^fanotify sdev:(\w+)", _read(f"/proc/self/fdinfo/{group}"))
+    return {"{}:{}".format(*divmod(int(number, 16), 1 << 20)) for number in found}
+
+
+def _mark_filesystem(group: int, path: str, device: str) -> None:
+    mask = ctypes.c_uint64(_FAN_OPEN | _FAN_CLOSE_NOWRITE)
+    flags = _FAN_MARK_ADD | _FAN_MARK_FILESYSTEM
+    _libc("fanotify_mark", group, flags, mask, _AT_FDCWD, os.fsencode(path))
+    if device not in _marked_devices(group):
+        raise OSError("another mount hides it")
+
+
+def _btrfs_top(undo: ExitStack, mount: _Mount) -> str:
+    """btrfs can be marked only through its top subvolume, so mount that, attached to nothing."""
+    context = _closing(undo, _libc("syscall", _SYS_FSOPEN, b"btrfs", 0))
+    configure = functools.partial(_libc, "syscall", _SYS_FSCONFIG, context)
+    configure(_FSCONFIG_SET_STRING, b"source", os.fsencode(mount.source), 0)
+    configure(_FSCONFIG_SET_STRING, b"subvolid", b"5", 0)
+    if "ro" in mount.options.split(","):
+        configure(_FSCONFIG_SET_FLAG, b"ro", None, 0)
+    configure(_FSCONFIG_CMD_CREATE, None, None, 0)
+    return f"/proc/self/fd/{_closing(undo, _libc('syscall', _SYS_FSMOUNT, context, 0, 0))}"
+
+
+def _layers_report(mount: _Mount) -> bool:
+    """From Linux 6.5 the filesystems below an overlay report its opens, if we can see them."""
+    release = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+    options = re.findall(r"(?:lower|upper)dir\+?=([^,]*)", mount.options)
+    layers = [layer for option in options for layer in option.split(":") if layer.startswith("/")]
+    return release >= [6, 5] and mount.point != "/" and all(map(os.path.isdir, layers))
+
+
+class _Marker:
+    """A process of its own, as marking takes CAP_SYS_ADMIN. Each mount gets a thread to hang in."""
+
+    def __init__(self, link: socket.socket, listener: int) -> None:
+        self.link = link
+        self.listener = listener
+        self.fallbacks: dict[str, int] = {}  # by device: a group that reports descriptors
+        self.unmarkable: set[_Mount] = set()
+        self.threads: dict[str, tuple[_Mount, threading.Thread]] = {}
+
+    def report(self, mount: _Mount, how: str, group: Optional[int] = None) -> None:
+        point = _brief(mount.point)
+        _tell(self.link, "coverage", group, mount=point, type=_brief(mount.kind), covered_by=how)
+
+    def mark_with_handles(self, mount: _Mount) -> None:
+        """Such events name a file without opening or pinning it, so bystanders notice nothing."""
+        with ExitStack() as undo:
+            path = mount.point
+            if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
+                path = _btrfs_top(undo, mount)
+            _tell(self.link, "filesystem", device=mount.device, fsid=os.statvfs(path).f_fsid)
+            _mark_filesystem(self.listener, path, mount.device)
+        if path != mount.point:
+            self.report(mount, "file handles, through its top subvolume")
+        _tell(self.link, "marked")
+
+    def mark_with_descriptors(self, mount: _Mount) -> None:
+        """The kernel opens each file again for us. A slow server then delays this group alone."""
+        with ExitStack() as undo:
+            group = _closing(undo, _listener())
+            _mark_filesystem(group, mount.point, mount.device)
+            undo.pop_all()
+        self.fallbacks[mount.device] = group
+        self.report(mount, "descriptors, so every user's opens there are repeated", group)
+
+    def cover(self, mount: _Mount) -> None:
+        with suppress(OSError):
+            return self.mark_with_handles(mount)
+        try:
+            if mount.kind == "overlay" and _layers_report(mount):
+                self.unmarkable.add(mount)
+                return self.report(mount, "the filesystems of its layers")
+            self.mark_with_descriptors(mount)
+        except OSError as error:
+            if mount in _visible_mounts():
+                self.unmarkable.add(mount)
+                self.report(mount, f"sweeps only: {_brief(error)}")
+
+    def refresh(self) -> None:
+        mounts = _visible_mounts()
+        self.unmarkable &= set(mounts)
+        self.threads = {key: pair for key, pair in self.threads.items() if pair[1].is_alive()}
+        for device, group in list(self.fallbacks.items()):
+            if not _marked_devices(group):
+                os.close(self.fallbacks.pop(device))
+        covered = _marked_devices(self.listener) | self.fallbacks.keys()
+        for mount in mounts:
+            if mount.device not in covered | self.threads.keys() and mount not in self.unmarkable:
+                thread = threading.Thread(target=self.cover, args=(mount,))
+                self.threads[mount.device] = (mount, thread)
+                thread.start()
+
+    def serve(self) -> None:
+        changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        events = {changes: select.POLLPRI, self.link.fileno(): select.POLLIN}
+        self.refresh()
+        _wait(lambda: not any(thread.is_alive() for _, thread in self.threads.values()), 1)
+        for mount, thread in self.threads.values():
+            if thread.is_alive():
+                self.report(mount, "sweeps only, until it answers")
+        _tell(self.link, "ready")
+        # A mount that was passed over because its number was busy gets another turn.
+        while self.link.fileno() not in _poll(events, 0.1 if self.threads else None):
+            self.refresh()
+
+
+# ---- The observer: it reads workloads' files, and has no power to kill ----
+
+_OBSERVER_UID = 2**32 - 3  # no account's, so that it can signal no one and no one can signal it
+_CAP_DAC_READ_SEARCH = 1 << 2
+_CAP_SYS_PTRACE = 1 << 19
+_CAP_CHECKPOINT_RESTORE = 1 << 40
+_READING = _CAP_DAC_READ_SEARCH | _CAP_SYS_PTRACE | _CAP_CHECKPOINT_RESTORE
+_HANG_SECONDS = 1.0
+_SWEEP_SECONDS = 15
+_REMEMBERED_MODELS = 256  # for each process
+_QUEUED_OPENS = 16384  # for each process
+
+
+def _disarm() -> None:
+    _prctl(_PR_SET_KEEPCAPS, 1)
+    _become(_OBSERVER_UID, [_OBSERVER_UID])
+    _keep_only(_READING)
+
+
+class _Task(NamedTuple):
+    work: Callable[[_Reader, Any], None]
+    argument: Any
+    pid: Optional[int] = None  # what a problem is reported against
+    mount: Optional[str] = None
+
+
+class _Crew:
+    """Lanes of tasks, each with a thread while it has work, so that a slow lane delays no other.
+    If a read hangs, a new thread repeats the task without that read, and goes on with the lane."""
+
+    def __init__(self, complain: Callable[[_Task, str], None]) -> None:
+        self.complain = complain
+        self.lock = threading.Lock()
+        self.lanes: dict[object, OrderedDict[_Task, None]] = {}
+        self.working: dict[_Reader, tuple[object, _Task]] = {}
+        self.stalled: set[str] = set()
+        self.hung: dict[_Reader, str] = {}
+
+    def submit(self, lane: object, tasks: Iterable[_Task]) -> int:
+        """Add the tasks that are not waiting already, and return the length of the lane."""
+        with self.lock:
+            if lane not in self.lanes:
+                self.lanes[lane] = OrderedDict()
+                threading.Thread(target=self.work, args=(lane,)).start()
+            self.lanes[lane].update(dict.fromkeys(tasks))
+            return len(self.lanes[lane])
+
+    def next_task(self, lane: object, reader: _Reader) -> Optional[_Task]:
+        with self.lock:
+            self.working.pop(reader, None)
+            if reader in self.hung:  # another thread has the lane now
+                self.stalled.discard(self.hung.pop(reader))
+                return None
+            if not self.lanes[lane]:
+                del self.lanes[lane]
+                return None
+            task, _ = self.lanes[lane].popitem(last=False)
+            self.working[reader] = (lane, task)
+            return task
+
+    def work(self, lane: object) -> None:
+        reader = _Reader(self.stalled)
+        for task in iter(lambda: self.next_task(lane, reader), None):
+            try:
+                task.work(reader, task.argument)
+            except Exception as error:
+                reader.problems.append(_brief(error))
+            if reader.problems:
+                self.complain(task, reader.problems[0])
+                reader.problems.clear()
+
+    def relieve(self) -> None:
+        with self.lock:
+            for reader, (lane, task) in list(self.working.items()):
+                what, since = reader.reading or ("", time.monotonic())
+                if time.monotonic() - since > _HANG_SECONDS:
+                    del self.working[reader]
+                    self.hung[reader] = what
+                    self.stalled.add(what)
+                    self.lanes[lane][task] = None
+                    self.lanes[lane].move_to_end(task, last=False)
+                    threading.Thread(target=self.work, args=(lane,)).start()
+
+
+class _Hasher(threading.Thread):
+    """The SHA-256 of one model, which can take minutes."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__()
+        self.fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_NONBLOCK)
+        self.digest: Optional[str] = None
+        self.moved = time.monotonic()
+        self.start()
+
+    def progress(self) -> None:
+        self.moved = time.monotonic()
+
+    def run(self) -> None:
+        with suppress(OSError), open(self.fd, "rb"):  # a missing digest is a problem for its user
+            self.digest = _sha256(self.fd, self.progress)
+
+
+class _Undecided(Exception):
+    """A model is still being hashed."""
+
+
+def _run_of(pid: int) -> Optional[str]:
+    """The cgroup of the run that a process is in."""
+    try:
+        found = re.match(r".*?/eggcracker-[^/]+/target(?=/|$)", _cgroup_of(pid))
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:  # only a user with cgroups of its own gets so deep
+            return None
+        raise
+    return found[0] if found else None
+
+
+class _Match(NamedTuple):
+    profile: _Profile
+    model: _Model
+    why_unapproved: Optional[str]
+
+    def facts(self, pid: int) -> _Json:
+        try:
+            task = _live_thread(pid)
+            executable = _brief(os.readlink(f"/proc/{task}/exe"))
+            origin = _brief(_cgroup_of(pid) or "/")
+        except OSError:  # a name that is too long to read must not spare it
+            executable = origin = "unknown"
+        return {
+            "profile": self.profile.name,
+            "approved": self.why_unapproved is None,
+            "why_unapproved": self.why_unapproved,
+            "executable": executable,
+            "origin_cgroup": origin,
+            "model_format": self.model.format,
+            "model_path": self.model.path,
+            "model_seen": self.model.seen,
+        }
 
 
 class _Observer:
-    """The child that reads workloads' files, so that one which hangs cannot hang a kill.
-    It signals nothing. It sends up each finding, with a pidfd for the top of the workload."""
+    """Looks at processes, and tells the supervisor what it finds."""
 
-    def __init__(self, link: socket.socket, uids: set[int], approvals: _Approvals) -> None:
-        self.link, self.uids, self.approvals = link, uids, approvals
-        self.opened: dict[tuple[int, str], _Json] = {}  # most runtimes close a model once read
-        self.hung: set[int | None] = set()
-        self.due = 0.0  # when to sweep next
-
-    def send(self, event: str, *fds: int, **facts: Any) -> None:
-        socket.send_fds(self.link, [json.dumps({"event": event, **facts}).encode()], fds)
+    def __init__(self, link: socket.socket, uids: set[int]) -> None:
+        self.link = link
+        self.uids = uids
+        self.crew = _Crew(self.complain)
+        self.memo = _Memo()  # of the current sweep
+        self.opened: dict[_Life, dict[str, _Model]] = {}  # most runtimes close a model once read
+        self.hashers: dict[str, _Hasher] = {}
+        self.complaints: set[tuple[object, ...]] = set()  # since the last sweep
 
     def in_scope(self, pid: int) -> bool:
         return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
 
-    def each(self, items: Iterator[_Json], work: Callable[[_Json], object]) -> None:
-        """Work through items in a thread. If one hangs, report it and go on in a new thread."""
-        current: _Json = {}
+    def complain(self, task: _Task, reason: str) -> None:
+        if (task.pid, task.mount) not in self.complaints:
+            self.complaints.add((task.pid, task.mount))
+            subject: _Json = {"mount": task.mount} if task.mount else {"pid": task.pid}
+            _tell(self.link, "uninspected", **subject, reason=reason)
 
-        def drain() -> None:
-            nonlocal current
-            for item in items:
+    def permit(self, pid: int) -> _Permit:
+        """Only the supervisor can read a mark."""
+        run = _run_of(pid)
+        if run is None:
+            return _NO_PERMIT
+        near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with near:
+            with far:
+                _tell(self.link, "permit", far.fileno(), run=run)
+            event, answer, _ = _hear(near)
+        if event == "error":
+            raise OSError(answer["reason"])
+        return _Permit(**answer)
+
+    def might_be_approved(self, model: _Model, permit: _Permit) -> bool:
+        """It is not a file that the gate checked, but it has the size of one."""
+        sizes = map(_size_in, permit.identities)
+        return model.identity not in permit.identities and _size_in(model.identity) in sizes
+
+    def read_model(self, permit: Callable[[], _Permit], fd: int) -> Optional[_Model]:
+        """A hash starts here, while the file is at hand."""
+        model = _model(fd)
+        if model and model.identity not in self.hashers and self.might_be_approved(model, permit()):
+            if len(self.hashers) >= _REMEMBERED_FILES:
+                del self.hashers[next(iter(self.hashers))]
+            self.hashers[model.identity] = _Hasher(fd)
+        return model
+
+    def is_approved(self, model: _Model, permit: _Permit) -> bool:
+        if not self.might_be_approved(model, permit):
+            return model.identity in permit.identities
+        hasher = self.hashers.get(model.identity)
+        if hasher and hasher.is_alive():
+            if time.monotonic() - hasher.moved < _PATIENCE:
+                raise _Undecided
+        elif hasher and hasher.digest:
+            return hasher.digest in permit.digests
+        elif hasher:
+            self.hashers.pop(model.identity, None)  # so that the next look tries again
+        raise TimeoutError(f"{model.path} could not be hashed")
+
+    def find_match(self, reader: _Reader, life: _Life, runtimes: set[str]) -> Optional[_Match]:
+        """An unapproved model ends the search at once, so that no later file can shelter it."""
+        permit = functools.cache(lambda: self.permit(life.pid))
+        remembered = list(self.opened.get(life, {}).values())
+        in_sight = reader.models(life.pid, runtimes, functools.partial(self.read_model, permit))
+        match, undecided = None, False
+        for model in (model for models in (remembered, in_sight) for model in models):
+            profile = reader.profile(life.pid, runtimes, model)
+            try:
+                if profile and not self.is_approved(model, permit()):
+                    return _Match(profile, model, permit().otherwise)
+                if profile:
+                    match = _Match(profile, model, None)
+            except _Undecided:
+                undecided = True
+            except TimeoutError as error:
+                reader.problems.append(str(error))
+        if undecided:
+            raise _Undecided
+        return match
+
+    def inspect(self, reader: _Reader, process: _Process, memo: _Memo) -> bool:
+        """Report a process that has a runtime, and say whether it is an unapproved match."""
+        pid = process.pid
+        life = _life(pid)
+        runtimes = reader.runtimes(pid, memo) if self.in_scope(pid) else set()
+        if not runtimes:
+            return False
+        match = self.find_match(reader, life, runtimes)
+        found: _Json = {"pid": pid, "uid": _uid(pid)}
+        kin = runtimes
+        if match:
+            runtimes = match.profile.runtimes
+            kin = {*runtimes, *match.profile.servers}
+            found.update(match.facts(pid))
+        problems = list(reader.problems)
+        top = reader.top(life, kin, memo)
+        # A parent's problems are its own, and those of an unapproved match no longer matter.
+        unapproved = bool(match and match.why_unapproved)
+        reader.problems[:] = [] if unapproved else problems
+        found.update(runtimes=sorted(runtimes), top_pid=top.pid, cgroup=_run_of(pid))
+        if not process.exited():  # only now is all of that known to be about one process
+            _tell(self.link, "matches" if match else "partial", found=found, life=life, top=top)
+        return unapproved
+
+    def look(self, reader: _Reader, pid: int, memo: _Memo) -> bool:
+        """Inspect a process, again if need be, and say whether that settles it for good."""
+        with ExitStack() as undo:
+            try:
+                process = _Process(undo, pid)
+            except ProcessLookupError:
+                return True
+            for pause in (0, 0.001, 0.01, 0.1, 0.5):  # a large process is slow to finish exiting
+                if _readable([process.fd], pause):
+                    break
+                reader.problems.clear()
                 try:
-                    with _IF_GONE:
-                        work(current := item)
-                except Exception as error:
-                    self.send("uninspected", **item, reason=_brief(error))
-                if threading.current_thread() is not worker:
-                    return self.hung.discard(item.get("pid"))
-            return finished.set()
+                    settled = self.inspect(reader, process, memo)
+                except (ProcessLookupError, FileNotFoundError) as error:  # the look was spoilt
+                    reader.problems.append(_brief(error))
+                    continue
+                except OSError as error:
+                    reader.problems.append(_brief(error))
+                    settled = False
+                if not (reader.problems and process.exited()):
+                    return settled
+            if process.exited():
+                reader.problems.clear()
+        return True
 
-        before, finished = None, threading.Event()
-        (worker := threading.Thread(target=drain)).start()
-        while not finished.wait(1):
-            if current is before:
-                self.hung.add(current.get("pid"))
-                self.send("uninspected", **current, reason="reading it hangs")
-                (worker := threading.Thread(target=drain)).start()
-            before = current
-
-    def inspect(self, pid: int, known: _Json) -> None:
-        for _ in range(3):  # an ancestor that exits meanwhile spoils a look
-            with _IF_GONE, ExitStack() as undo:
-                if not self.in_scope(pid) or not _runtimes(pid, known):
-                    return
-                process = _Process(undo, pid)  # the rest counts only if this is alive afterwards
-                run = "".join(re.findall(r"^.*?/eggcracker-[^/]+/target(?=/|$)", _cgroup_of(pid)))
-                opened = self.opened.get((pid, _stat(pid, _STARTED)), {})
-                found = _recognise(pid, opened, self.approvals.permitted(_hierarchy() + run), known)
-                top = _Process(undo, found["top_pid"])
-                if top.pid in _lineage(pid) and self.in_scope(pid) and not process.exited():
-                    event = "matches" if "profile" in found else "partial"
-                    return self.send(event, top.fd, **found, cgroup=run or None)
+    def visit(self, reader: _Reader, pid: int) -> None:
+        """One step of a sweep. Most processes have no runtime, and need no pidfd to show it."""
+        with suppress(OSError):  # then the full look decides what the error means
+            if not self.in_scope(pid) or not (reader.runtimes(pid, self.memo) or reader.problems):
+                return
+        reader.problems.clear()
+        try:
+            self.look(reader, pid, self.memo)
+        except _Undecided:
+            time.sleep(0.05)
+            self.crew.submit("sweep", [_Task(self.visit, pid, pid)])
 
     def sweep(self) -> None:
-        known: _Json = {}
-        items = ({"pid": pid} for pid in _pids() if pid not in self.hung)
-        self.each(items, lambda item: self.inspect(item["pid"], known))
-        for life in [life for life in list(self.opened) if not os.path.exists(f"/proc/{life[0]}")]:
-            del self.opened[life]
+        pids = _pids()
+        self.memo = _Memo()
+        self.complaints.clear()
+        living = set(pids)
+        for life in list(self.opened):
+            if life.pid not in living and _is_gone(f"/proc/{life.pid}"):
+                del self.opened[life]
+        self.crew.submit("sweep", [_Task(self.visit, pid, pid) for pid in pids])
 
-    def next_open(self, item: _Json) -> None:
-        if not _ready([self.opens], 0.5):
-            return
-        mask, fd, pid, pidfd = struct.unpack("8xQii4xi", os.read(self.opens, 32).ljust(32))
-        with ExitStack() as undo:
-            undo.callback(_LIBC.close, fd)
-            if mask & 0x4000 or pidfd == -2:  # FAN_Q_OVERFLOW, FAN_EPIDFD: evidence was lost
-                self.due = 0
-                self.send("overflow")
-            elif pidfd >= 0 and (opener := _Process(undo, pid, pidfd)) and self.in_scope(pid):
-                item["pid"], life = pid, (pid, _stat(pid, _STARTED))
-                if (model := _model(fd, "opened")) and not opener.exited():
-                    self.opened[life] = dict([*self.opened.get(life, {}).items()][-255:], **model)
-                    self.inspect(pid, {})
-                elif life in self.opened and _examine(f"/proc/self/fd/{fd}", _runtimes_in):
-                    self.due = min(self.due, time.monotonic() + 0.1)  # it will be mapped by then
 
-    def cover(self) -> None:
-        """Ask for FAN_OPEN events with FAN_MARK_ADD | FAN_MARK_FILESYSTEM, on every mount."""
-        mark = functools.partial(_libc, "fanotify_mark", self.opens, 0x101, ctypes.c_uint64(0x20))
-        mounts = ({"mount": point} for _, point, kind, _ in _mounts() if kind not in _PSEUDO)
-        self.each(mounts, lambda item: self.opens < 0 or mark(-1, os.fsencode(item["mount"])))
-        self.due = 0
+def _scan_once(uids: set[int], link: socket.socket) -> None:
+    _disarm()
+    observer = _Observer(link, uids)
+    observer.sweep()
+    while not _wait(lambda: not observer.crew.lanes, 0.1):
+        observer.crew.relieve()
+    _tell(link, "end")
 
-    def watch(self) -> None:
-        listener, how, period = threading.current_thread(), "fanotify and sweeps", 15
+
+# ---- The listener: the observer's ear for opens ----
+
+
+class _Event(NamedTuple):
+    mask: int
+    fd: int  # in a group that reports descriptors
+    pid: int
+    pidfd: int
+    file: bytes  # in a group that reports handles: the filesystem's id, and then a file_handle
+
+
+def _events(group: int, size: int) -> Iterator[_Event]:
+    metadata = struct.Struct("I4xQii")  # fanotify_event_metadata
+    info = struct.Struct("BxH")  # fanotify_event_info_header
+    data = os.read(group, size)
+    at = 0
+    while at < len(data):
+        length, mask, fd, pid = metadata.unpack_from(data, at)
+        end = at + length
+        at += metadata.size
+        pidfd, file = -1, b""
+        while at < end:
+            kind, length = info.unpack_from(data, at)
+            if kind == _FAN_EVENT_INFO_TYPE_FID:
+                file = data[at + info.size : at + length]
+            elif kind == _FAN_EVENT_INFO_TYPE_PIDFD:
+                (pidfd,) = struct.unpack_from("i", data, at + info.size)
+            at += length
+        yield _Event(mask, fd, pid, pidfd, file)
+
+
+class _Listener:
+    """Turns the opens of processes in scope into looks at them. Its own thread opens no file."""
+
+    def __init__(self, observer: _Observer, group: Optional[int]) -> None:
+        self.observer = observer
+        self.crew = observer.crew
+        self.group = group
+        self.devices: dict[int, str] = {}  # by the first word of the filesystem's id
+        self.mounts = _visible_mounts()
+        self.timers: dict[int, threading.Timer] = {}
+        self.lost = False  # events, since the last sweep
+        self.stale = False  # a filesystem has been covered since the last sweep
+
+    def opener(self, event: _Event) -> Optional[_Life]:
+        """Who caused an event, if it is in scope and its pid is still its own."""
         try:
-            self.opens = _libc("fanotify_init", _FANOTIFY, os.O_RDONLY | os.O_NONBLOCK)
-            blanks: Any = iter(dict, None)  # endless; next_open fills in whose file it reads
-            (listener := threading.Thread(target=self.each, args=(blanks, self.next_open))).start()
+            life = _life(event.pid) if self.observer.in_scope(event.pid) else None
+        except ProcessLookupError:
+            return None
+        return None if _readable([event.pidfd]) else life
+
+    def each_in_scope(self, events: Iterable[_Event]) -> Iterator[tuple[_Life, _Event]]:
+        """An event has a pidfd only if its process was there at the read, so one stands for all."""
+        openers: dict[int, Optional[_Life]] = {}
+        for event in events:
+            if event.mask & _FAN_Q_OVERFLOW or event.pidfd == _FAN_EPIDFD:
+                self.lost = True
+            if event.pidfd < 0:
+                continue
+            if event.pid not in openers:
+                openers[event.pid] = self.opener(event)
+            os.close(event.pidfd)
+            life = openers[event.pid]
+            if life:
+                yield life, event
+
+    def read_handles(self, group: int) -> None:
+        lanes: dict[int, list[_Task]] = {}
+        for life, event in self.each_in_scope(_events(group, 1 << 15)):
+            opened = (life, event.file, bool(event.mask & _FAN_CLOSE_NOWRITE))
+            lanes.setdefault(life.pid, []).append(_Task(self.follow_handle, opened, life.pid))
+        for pid, tasks in lanes.items():
+            if self.crew.submit(pid, []) > _QUEUED_OPENS:
+                self.lost = True
+            else:
+                self.crew.submit(pid, tasks)
+
+    def open_handle(self, undo: ExitStack, file: bytes) -> Optional[str]:
+        """A path to the file. A mount is held only for this moment, or no one could unmount it."""
+        (fsid,) = struct.unpack_from("I", file)
+        path = None
+        for mount in [mount for mount in self.mounts if mount.device == self.devices.get(fsid)]:
+            try:
+                anchor = os.open(mount.point, os.O_PATH)
+            except FileNotFoundError:
+                continue
+            if stat.S_IFMT(os.fstat(_closing(undo, anchor)).st_mode) in (
+                stat.S_IFDIR,
+                stat.S_IFREG,
+            ):
+                anchor = _closing(undo, os.open(f"/proc/self/fd/{anchor}", os.O_NONBLOCK))
+                fd = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
+                path = f"/proc/self/fd/{fd}"
+                if os.readlink(path) != "/":  # which is its name through a mount that lacks it
+                    break
+        return path
+
+    def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, bool]) -> None:
+        life, file, was_read = opened
+
+        def follow() -> None:
+            with ExitStack() as undo:
+                path = self.open_handle(undo, file)
+                if path:
+                    _examine(path, functools.partial(self.note, life, was_read))
+
+        try:
+            reader.watched(file.hex(), follow)
         except OSError as error:
-            self.opens, how, period = -1, f"sweeps only, so short loads are missed: {error}", 1
-        mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        self.cover()
-        self.send("start", observes=how, problems=self.approvals.approvals()["problems"][:50])
-        while listener.is_alive():
-            if time.monotonic() > self.due:
-                self.due = time.monotonic() + period
-                self.sweep()
-            self.send("alive")
-            if _ready([mounts], 0.2, select.POLLPRI):
-                self.cover()
+            if error.errno not in (errno.ESTALE, errno.ESRCH):  # the file or the process is gone
+                raise
 
+    def read_descriptors(self, reader: _Reader, group: int) -> None:
+        """Serve one filesystem that has no handles, until it is unmounted."""
 
-def _observe(users: Any, approvals: _Approvals, role: Any) -> Iterator[tuple[str, _Json, Any]]:
-    """Start an observer and yield its events, until it ends or the command is interrupted."""
-    uids = {_account(user).pw_uid for user in ([users] if isinstance(users, (str, int)) else users)}
-    with ExitStack() as undo:
-        _, link = _spawn(undo, lambda up: role(_Observer(up, uids, approvals)))
-        interrupt = _interrupt_fd(undo)
-        while interrupt not in _ready([link.fileno(), interrupt], None):
-            message, fds, _, _ = socket.recv_fds(link, 1 << 16, 1)
-            if not message.startswith(b"{"):
-                raise Unproven(f"observation ended {message!r}; start again", "observer_lost")
-            if (found := json.loads(message))["event"] == "end":
+        def follow() -> None:
+            with suppress(BlockingIOError, ProcessLookupError), ExitStack() as undo:
+                events = list(_events(group, 32))  # room for one, since each can be slow
+                undo.callback(_LIBC.close, events[0].fd)
+                for life, event in self.each_in_scope(events):
+                    self.look_soon(life.pid, 0)  # in case the rest hangs
+                    if stat.S_ISREG(os.fstat(event.fd).st_mode):
+                        self.note(life, bool(event.mask & _FAN_CLOSE_NOWRITE), event.fd)
+
+        while _marked_devices(group):
+            while _readable([group], _SWEEP_SECONDS):
+                try:
+                    reader.watched(f"{group} {time.monotonic()}", follow)
+                except OSError:
+                    self.lost = True
+                if reader in self.crew.hung:
+                    return
+        os.close(group)
+
+    def note(self, life: _Life, was_read: bool, fd: int) -> None:
+        """An open does not say whether it was for reading. The close does, and until then /proc."""
+        observer = self.observer
+        model = observer.read_model(lambda: observer.permit(life.pid), fd)
+        if model:
+            known = list(observer.opened.get(life, {}).items())
+            if was_read:
+                known.append((model.identity, model))
+            observer.opened[life] = dict(list(dict(known).items())[-_REMEMBERED_MODELS:])
+        if model or (life in observer.opened and _known_runtimes(fd)):
+            self.look_soon(life.pid, 0.002)
+
+    def look_soon(self, pid: int, again: float) -> None:
+        self.crew.submit(pid, [_Task(self.look, (pid, again), pid)])
+
+    def look(self, reader: _Reader, plan: tuple[int, float]) -> None:
+        """What was opened is mapped some time later, so look again at lengthening intervals."""
+        pid, again = plan
+        try:
+            settled = self.observer.look(reader, pid, _Memo())
+        except _Undecided:
+            settled, again = False, min(again or 1, 0.1)
+        if again and pid in self.timers:
+            self.timers.pop(pid).cancel()
+        if not settled and 0 < again < _SWEEP_SECONDS / 2:
+            self.timers[pid] = threading.Timer(again, self.look_soon, (pid, again * 2))
+            self.timers[pid].start()
+
+    def hear_marker(self, marker: socket.socket) -> str:
+        event, facts, group = _hear(marker)
+        if event == "filesystem":
+            self.devices[facts["fsid"] % 2**32] = facts["device"]
+        if event == "coverage":
+            _tell(self.observer.link, event, **facts)
+        if group is not None:
+            self.crew.submit(object(), [_Task(self.read_descriptors, group, mount=facts["mount"])])
+        self.stale = True
+        return event
+
+    def serve(self, marker: Optional[socket.socket], observes: str) -> None:
+        """Listen and sweep until the supervisor hangs up."""
+        link = self.observer.link
+        changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        events = {link.fileno(): select.POLLIN, changes: select.POLLPRI}
+        if marker and self.group is not None:
+            events.update(dict.fromkeys([marker.fileno(), self.group], select.POLLIN))
+            while self.hear_marker(marker) != "ready":
+                pass
+        self.observer.sweep()
+        announce = _Task(lambda *_: _tell(link, "start", observes=observes), None)
+        self.crew.submit("sweep", [announce])
+        self.stale = False
+        swept = ticked = time.monotonic()
+        while True:
+            ready = _poll(events, _HANG_SECONDS / 2)
+            if link.fileno() in ready:
                 return
-            with ExitStack() as step:
-                top = _Process(step, found["top_pid"], fds[0]) if fds else None
-                yield found.pop("event"), found, top
+            if changes in ready:
+                self.mounts = _visible_mounts()
+            while marker and _readable([marker.fileno()]):  # before any event that needs its news
+                self.hear_marker(marker)
+            if self.group is not None and self.group in ready:
+                self.read_handles(self.group)
+            now = time.monotonic()
+            if now - ticked >= _HANG_SECONDS / 2:
+                ticked = now
+                self.crew.relieve()
+                _tell(link, "alive")
+            urgent = self.lost or self.stale or self.group is None
+            if now - swept >= (1 if urgent else _SWEEP_SECONDS):
+                if self.lost:
+                    _tell(link, "overflow")
+                swept, self.lost, self.stale = now, False, False
+                self.observer.sweep()
 
 
-def scan(users: Iterable[str | int] = (), *, state_dir: str = _STATE_DIR) -> _Json:
-    """List the AI workloads of these users, or of everyone. Changes nothing."""
-    report: _Json = {"matches": [], "partial": [], "uninspected": []}
+def _watch_forever(uids: set[int], link: socket.socket) -> None:
+    sys.setswitchinterval(0.001)
+    with ExitStack() as undo:
+        _lift_descriptor_limit(undo)  # each event brings a pidfd
+        try:
+            group = _listener(_FAN_REPORT_FID)
+        except OSError as error:
+            _disarm()
+            observes = f"sweeps only, so short loads are missed: {error}"
+            return _Listener(_Observer(link, uids), None).serve(None, observes)
+        marker = _spawn(ExitStack(), lambda far: _Marker(far, group).serve(), group)
+        undo.callback(_wait, lambda: _LIBC.waitpid(marker.process.pid, None, os.WNOHANG), 0.5)
+        undo.callback(marker.link.shutdown, socket.SHUT_RDWR)  # we can no longer signal it
+        _disarm()
+        _Listener(_Observer(link, uids), group).serve(marker.link, "fanotify and sweeps")
+
+
+# ---- scan and watch: the supervisor ----
+
+_Users = Union[str, int, Iterable[Union[str, int]]]
+_LOG_BYTES = _MIB  # of lines that wait for a reader
+
+
+def _scope_of(users: _Users) -> set[int]:
+    """The uids to look at. None at all means everyone."""
+    names = [users] if isinstance(users, (str, int)) else users
+    return {_account(name).pw_uid for name in names}
+
+
+def _require_sight_of_processes() -> None:
+    """In a user namespace, or without these capabilities, no mapped file can be read."""
+    _require(_process_checks())
     try:
-        report["problems"] = (approvals := _Approvals(state_dir)).approvals()["problems"]
-        for event, found, _ in _observe(users, approvals, lambda o: o.sweep() or o.send("end")):
-            report[event].append(found)
+        os.stat(f"/proc/self/map_files/{os.listdir('/proc/self/map_files')[0]}")
+        allowed = _READING & ~int(_status(os.getpid(), "CapEff")[0], 16) == 0
+    except PermissionError:
+        allowed = False
+    if not allowed:
+        reason = "no process can be read from here; use sudo, outside any user namespace"
+        raise Refused(reason, "privilege")
+
+
+def _observe(
+    role: Callable[[socket.socket], None], approvals: _Approvals, interrupts: Collection[int] = ()
+) -> Iterator[tuple[str, _Json]]:
+    """Start an observer and yield its news, until it is done or one of these descriptors is ready."""
+    with ExitStack() as undo:
+        observer = _spawn(undo, role)
+        undo.callback(_readable, [observer.process.fd], 1)
+        undo.callback(observer.link.shutdown, socket.SHUT_RDWR)
+        while _readable([observer.link.fileno(), *interrupts], None).isdisjoint(interrupts):
+            event, facts, fd = _hear(observer.link)
+            if event == "end":
+                return
+            if fd is None:
+                yield event, facts
+                continue
+            with socket.socket(fileno=fd) as asker:
+                try:
+                    answer = {"event": "permit", **approvals.permit(facts["run"])._asdict()}
+                except (OSError, ValueError, LookupError) as error:
+                    answer = {"event": "error", "reason": _brief(error)}
+                with suppress(BrokenPipeError):  # the observer's end will be heard of next
+                    _tell(asker, **answer)
+
+
+def _conclude_scan(report: _Json, unapproved: int) -> str:
+    runtimes = sorted({name for found in report["partial"] for name in found["runtimes"]})
+    parts = [f"Unapproved matches: {unapproved or 'none'}"]
+    if report["uninspected"]:
+        parts.append(f"processes that could not be read: {len(report['uninspected'])}")
+    if runtimes:
+        names = ", ".join(runtimes)
+        parts.append(
+            f"seen with no model in sight, and may have loaded one: {names} (see `partial`)"
+        )
+    return "; ".join(parts) + "."
+
+
+def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
+    """List the AI workloads of these users, or of everyone. Changes nothing."""
+    lists: dict[str, dict[int, _Json]] = {"matches": {}, "partial": {}, "uninspected": {}}
+    try:
+        approvals = _Approvals(state_dir)
+        role = functools.partial(_scan_once, _scope_of(users))
+        _require_sight_of_processes()
+        problems = approvals.listing()["problems"]
+        for event, facts in _observe(role, approvals):
+            found = facts.get("found", facts)
+            lists[event][found["pid"]] = found
     except OSError as error:
-        raise _explain(error) from error
-    if not all(match["approved"] for match in report["matches"]):
+        raise Refused(*_explain(error)) from error
+    report: _Json = {name: list(found.values()) for name, found in lists.items()}
+    unapproved = sum(not match["approved"] for match in report["matches"])
+    report.update(problems=problems, conclusion=_conclude_scan(report, unapproved))
+    if unapproved:
         return {"result": "UNAPPROVED", **report}
     if report["uninspected"]:
         raise Unproven("some processes could not be read; see the list", "uninspected", **report)
     return {"result": "CLEAR", **report}
 
 
-def _kill_match(match: _Json, top: _Process, dry_run: bool) -> _Json:
-    with _attempting("watch", "unapproved", f"The workload of pid {top.pid}", dry_run) as attempt:
-        attempt.receipt.update(profile=match.pop("profile"), evidence=match)
-        source = attempt.open_cgroup(name) if (name := match.pop("cgroup")) else None
-        attempt.take(top.pid, lambda _: not top.exited())
-        attempt.seize("", source, None)
-    return attempt.receipt
+class _Log:
+    """The lines of `watch`. They wait for a slow reader, and no kill waits for them."""
+
+    def __init__(self) -> None:
+        self.waiting = b""
+        self.dropped = 0
+        self.started = False  # the start line comes first, though a kill need not wait for it
+
+    def add(self, line: _Json) -> None:
+        data = json.dumps(line).encode() + b"\n"
+        if line.get("event") == "start":
+            self.waiting = data + self.waiting
+            self.started = True
+        elif len(self.waiting) > _LOG_BYTES:
+            self.dropped += 1
+        else:
+            self.waiting += data
+
+    def flush(self, seconds: float = 0) -> None:
+        if self.dropped and len(self.waiting) <= _LOG_BYTES:
+            self.add({"event": "dropped", "lines": self.dropped})
+            self.dropped = 0
+        try:
+            self.waiting = _send(_STDOUT, self.waiting, seconds)
+        except OSError as error:
+            raise Unproven(f"the log could not be written: {error}; see to the output") from None
 
 
-def _watch(users: Any, dry_run: bool = False, state_dir: str = _STATE_DIR) -> Iterator[_Json]:
-    preflight()
-    reported: set[int] = set()  # and still alive, after a dry run or a failed kill
-    for event, found, top in _observe(users, _Approvals(state_dir), _Observer.watch):
-        if address := re.sub("^@", "\0", os.environ.get("NOTIFY_SOCKET", "")):
-            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-                systemd.sendto(b"READY=1" if event == "start" else b"WATCHDOG=1", address)
-        reported = {pid for pid in reported if os.path.exists(f"/proc/{pid}")}
-        if event in ("start", "uninspected", "overflow"):
-            yield {"event": event, **found, **(_source() if event == "start" else {})}
-        if found.get("approved") is False and top.pid not in reported and not top.exited():
-            yield (receipt := _outcome(_kill_match, found, top, dry_run))
-            reported.update(receipt.get("pids", ()))
+def _notify(state: bytes) -> None:
+    address = re.sub("^@", "\0", os.environ.get("NOTIFY_SOCKET", ""))
+    if address:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.sendto(state, socket.MSG_DONTWAIT, address)
+
+
+class _Watch:
+    """Kills the unapproved matches that the observer reports, having checked their scope itself."""
+
+    def __init__(self, users: _Users, dry_run: bool, state_dir: _Path) -> None:
+        _checked_host()
+        _source()
+        self.approvals = _Approvals(state_dir)
+        self.uids = _scope_of(users)
+        _require_sight_of_processes()
+        self.dry_run = dry_run
+        self.log = _Log()
+        self.partial: list[_Json] = []  # both of these are for the start line
+        self.coverage: list[_Json] = []
+        self.reported: set[_Life] = set()  # and still alive, after a dry run or a failed kill
+
+    def is_there(self, life: _Life) -> bool:
+        """The very process that was reported, and in scope."""
+        try:
+            return _life(life.pid) == life and (not self.uids or _uid(life.pid) in self.uids)
+        except ProcessLookupError:
+            return False
+
+    def choose(self, undo: ExitStack, host: _Host, match: _Life, top: _Life) -> _Target:
+        tops = [_choose_process(undo, match.pid, lambda _: self.is_there(match))]
+        run = _run_of(match.pid)
+        if run:
+            return _Target(tops, _choose_cgroup(undo, host, run))
+        if top != match:
+            with suppress(Refused):  # a top that has ended or is protected does not spare the match
+                tops.append(_choose_process(undo, top.pid, lambda _: self.is_there(top)))
+        return _Target(tops, None)
+
+    def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
+        attempt = _Attempt("watch", "unapproved", f"The workload of pid {top.pid}", _KILL_CAVEAT)
+        evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
+        attempt.details.update({"profile": found["profile"], "evidence": evidence})
+        try:
+            with attempt:
+                host = attempt.check_host()
+                _carry_out(attempt, host, self.choose(attempt.undo, host, match, top), self.dry_run)
+        finally:
+            self.reported = set(filter(self.is_there, self.reported))
+            for pid in attempt.details.get("pids") or ():
+                with suppress(ProcessLookupError):
+                    self.reported.add(_life(pid))
+            if self.dry_run:
+                self.reported.update([match, top])
+        return attempt.receipt()
+
+    def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
+        if found["approved"] or match in self.reported or (self.dry_run and top in self.reported):
+            return
+        if self.is_there(match) and not _has_exited(match.pid):
+            receipt, failure = _outcome(lambda: self.kill(found, match, top))
+            self.log.add(receipt)
+            if failure:
+                _say(_STDERR, f"eggcracker: {failure}", 0)
+
+    def on_news(self, event: str, facts: _Json) -> None:
+        if event == "matches":
+            self.on_match(facts["found"], _Life(*facts["life"]), _Life(*facts["top"]))
+        elif event == "partial":
+            if not self.log.started:
+                self.partial.append(facts["found"])
+        elif event == "coverage" and not self.log.started:
+            self.coverage.append(facts)
+        elif event == "start":
+            problems = self.approvals.listing()["problems"][:50]
+            lists = {"problems": problems, "coverage": self.coverage, "partial": self.partial}
+            self.log.add({"event": event, **facts, **lists, **_source()})
+            _notify(b"READY=1")
+        elif event == "alive":
+            _notify(b"WATCHDOG=1")
+        else:
+            self.log.add({"event": event, **facts})
+
+    def serve(self) -> None:
+        """Returns once a signal has ended it, and every line is written."""
+        with ExitStack() as undo:
+            interrupts = _Interrupts(undo, [*_INTERRUPTS, signal.SIGABRT])
+            role = functools.partial(_watch_forever, self.uids)
+            try:
+                for event, facts in _observe(role, self.approvals, [interrupts.fd]):
+                    self.on_news(event, facts)
+                    if self.log.started:
+                        self.log.flush()
+            finally:
+                self.log.flush(1)
+            if self.log.waiting or self.log.dropped:
+                raise Unproven("some lines could not be written; see to the output")
+            if interrupts.take() == signal.SIGABRT:  # which is how systemd's watchdog barks
+                raise Unproven("the watchdog has ended it; start again", "observer_lost")
 
 
 # ==== 6 Command line: arguments in, receipt out ===================================================
 
-_USAGE = """usage:
-  eggcracker --preflight-only [--operator USER]
-  eggcracker --i-understand-this-kills-a-test-tree
-  eggcracker kill (--pid PID | --cgroup PATH) [--dry-run] [--journal FILE]
-  eggcracker run [--user USER] [--tasks N] [--timeout DURATION] [--env NAME=VALUE]...
-      [--allow-network] [--approval NAME] [--journal FILE] [--state-dir DIR] -- COMMAND...
-  eggcracker scan [--user USER]... [--state-dir DIR]
-  eggcracker watch (--user USER... | --all-users) [--dry-run] [--state-dir DIR]
-  eggcracker approve NAME --user USER --model FILE... [--env NAME=VALUE]... [--allow-network]
-      [--state-dir DIR] -- COMMAND...
-  eggcracker revoke NAME [--state-dir DIR]
-  eggcracker approvals [--state-dir DIR]
 
-examples (SPEC.md is the manual):
-  sudo eggcracker run --timeout 10m -- make -j4   # run offline; nothing outlives it
-  sudo eggcracker watch --user alice --dry-run    # report AI workloads as they load"""
-_FORMS = dict(re.findall(r"(?m)^  eggcracker (\S+)(.*(?:\n {6}.*)?)", _USAGE))
-_VALUES = {"": "", "PID": r"-?[0-9]{1,20}", "N": r"[0-9]{1,20}", "NAME=VALUE": r"([^=]+)=(.*)"}
-_STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3, "UNAPPROVED": 4}
+def _integer(word: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,20}", word):  # int() would also take 1_0, and other digits
+        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
+    return int(word)
 
 
-def _parse(verb: str, words: list[str], command: list[str]) -> _Json:
-    """Accept just what the usage shows for this verb, so that the two cannot drift apart."""
-    form = _FORMS.get(verb, "").replace(" NAME ", " --name NAME ")
-    shown = {row[0]: row[1:] for row in re.findall(r"(--\w[\w-]*)( [A-Z=]+)?\]?(\.*)", form)}
-    options: _Json = {"argv": command[1:]} if "COMMAND" in form else {}
-    bare = "--name"  # what a word with no flag means; after a flag that repeats, one more of those
-    for word in (rest := iter(words if "COMMAND" in form else words + command)):
-        flag, equals, text = word.partition("=") if word.startswith("-") else (bare, "=", word)
-        (kind, repeats), key = shown.get(flag, ("", "")), flag[2:].replace("-", "_")
-        if flag not in shown or (equals and not kind) or (key in options and not repeats):
-            raise ValueError(f"did not expect {word!r}" + " before --" * ("argv" in options))
-        text = next(rest, "") if kind and not equals else text
-        if not (parts := re.fullmatch(_VALUES.get(kind.strip(), r"(?!--).+"), text, re.DOTALL)):
-            raise ValueError(f"expected{kind}, not {text!r}")
-        value = int(text) if kind in (" PID", " N") else parts.groups() or text or True
-        options[key] = [*options.get(key, []), value] if repeats else value
-        bare = flag if repeats and key != "env" else "--name"
-    needed = re.findall(r"--\w[\w-]*", re.sub(r"\[.*?\]", "", form))
-    given = [flag for flag in needed if flag[2:].replace("-", "_") in options]
-    if len(given) != (1 if "|" in form else len(needed)):
-        raise ValueError("expected " + re.sub(r"\s+\[.*?\]\.*", "", verb + _FORMS[verb]))
+def _variable(word: str) -> dict[str, str]:
+    """NAME=VALUE, or NAME for the caller's own value, if it has one."""
+    name, equals, value = word.partition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
+    if equals:
+        return {name: value}
+    return {name: os.environ[name]} if name in os.environ else {}
+
+
+def _misplaced(word: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(f"did not expect {word!r} before --")
+
+
+def _one(metavar: str, about: str, kind: Callable[[str], Any] = _text, **more: Any) -> _Json:
+    return {"action": _Once, "metavar": metavar, "type": kind, "help": about, **more}
+
+
+def _many(metavar: str, about: str, **more: Any) -> _Json:
+    return {**_one(metavar, about, **more), "action": "extend", "nargs": "+"}
+
+
+def _flag(about: str) -> _Json:
+    return {"action": _Once, "nargs": 0, "help": about}
+
+
+class _Command(NamedTuple):
+    form: str
+    about: str
+    example: str
+    options: dict[str, _Json]
+    either: Sequence[str] = ()  # exactly one of these must be given
+
+
+_NAME = {"name": {"metavar": "NAME", "help": "the approval's name"}}
+_DRY_RUN = {"--dry-run": _flag("report what would be killed, and touch nothing")}
+_JOURNAL = {"--journal": _one("FILE", "record each step in this new file")}
+_STATE = {"--state-dir": _one("DIR", f"where approvals are kept (default {_STATE_DIR})")}
+_LAUNCH = {
+    "--env": {
+        **_one("NAME[=VALUE]", "set a variable, or pass on your own", _variable),
+        "action": "append",
+    },
+    "--allow-network": _flag("keep your network; otherwise the first packet kills it"),
+}
+_COMMANDS = {
+    "kill": _Command(
+        "(--pid PID | --cgroup PATH) [--dry-run] [--journal FILE]",
+        "Kill a running process tree or a cgroup, and prove it.",
+        "kill --pid 4242 --dry-run",
+        {
+            "--pid": _one("PID", "this process and its descendants", _integer),
+            "--cgroup": _one("PATH", "all in this cgroup and below it"),
+            **_DRY_RUN,
+            **_JOURNAL,
+        },
+        either=["--pid", "--cgroup"],
+    ),
+    "run": _Command(
+        "[--user USER] [--tasks N] [--timeout DURATION] [--grace DURATION]\n"
+        "      [--env NAME[=VALUE]]... [--allow-network] [--approval NAME] [--quiet]\n"
+        "      [--journal FILE] [--state-dir DIR] -- COMMAND...",
+        "Run a batch job, offline unless allowed, and prove that nothing outlived it.",
+        "run --timeout 10m --grace 5s -- make -j4",
+        {
+            "--user": _one("USER", "run as this user (default: the sudo caller, or nobody)"),
+            "--tasks": _one("N", "allow this many processes and threads at once", _integer),
+            "--timeout": _one("DURATION", "end it after this long: 90, 1.5s, 10m, 2h, 1d"),
+            "--grace": _one("DURATION", "send SIGTERM first, and wait this long before the kill"),
+            **_LAUNCH,
+            "--approval": _one("NAME", "launch as approved; COMMAND may then be left out"),
+            "--quiet": _flag("print no receipt for a proven ending"),
+            **_JOURNAL,
+            **_STATE,
+            "COMMAND": {"nargs": "*", "type": _misplaced, "help": "the command, after --"},
+        },
+    ),
+    "scan": _Command(
+        "[--user USER]... [--state-dir DIR]",
+        "List the AI workloads that are running, changing nothing.",
+        "scan --user alice",
+        {"--user": _many("USER", "look only at these users (default: everyone)"), **_STATE},
+    ),
+    "watch": _Command(
+        "(--user USER... | --all-users) [--dry-run] [--state-dir DIR]",
+        "Kill unapproved AI workloads as they load a model.",
+        "watch --user alice --dry-run",
+        {
+            "--user": _many("USER", "watch these users"),
+            "--all-users": _flag("watch everyone, root too"),
+            **_DRY_RUN,
+            **_STATE,
+        },
+        either=["--user", "--all-users"],
+    ),
+    "approve": _Command(
+        "NAME --user USER --model (FILE | DIR)... [--env NAME[=VALUE]]...\n"
+        "      [--allow-network] [--state-dir DIR] -- COMMAND...",
+        "Approve one launch with its models, so that watch spares `run --approval NAME`.",
+        "approve chat --user svc --model /srv/m.gguf -- /opt/llama-server -m /srv/m.gguf",
+        {
+            **_NAME,
+            "--user": _one("USER", "the user that it runs as", required=True),
+            "--model": _many("PATH", "a model, or a folder of models", required=True),
+            **_LAUNCH,
+            **_STATE,
+        },
+    ),
+    "revoke": _Command(
+        "NAME [--state-dir DIR]",
+        "Delete an approval, and kill its runs.",
+        "revoke chat",
+        {**_NAME, **_STATE},
+    ),
+    "approvals": _Command("[--state-dir DIR]", "List the approvals.", "approvals", _STATE),
+}
+
+
+def _overview(words: list[str]) -> int:
+    """No command was named."""
+    forms = [f"{_PREFLIGHT} [--operator USER]", _PROBE]
+    forms += [f"{verb} {command.form}" for verb, command in _COMMANDS.items()]
+    about = "\n".join(f"  eggcracker {form}" for form in forms)
+    example = "sudo eggcracker run --timeout 10m -- make -j4\n  eggcracker kill --help"
+    parser = _Parser(f"({' | '.join([_PREFLIGHT, *_COMMANDS])} | ...)", about, example)
+    if not words:
+        parser.print_help()
+        return 2
+    parser.parse_known_args(words)  # which answers --help and --version
+    parser.error(f"did not expect {words[0]!r}")
+
+
+def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
+    command = _COMMANDS[verb]
+    example = f"sudo eggcracker {command.example}"
+    parser = _Parser(f"{verb} {command.form}", command.about, example, 125 if verb == "run" else 2)
+    either = parser.add_mutually_exclusive_group(required=True) if command.either else parser
+    for name, settings in command.options.items():
+        (either if name in command.either else parser).add_argument(name, **settings)
+
+    joined: list[str] = []
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if equals and command.options.get(flag, {}).get("nargs") == 0:
+            parser.error(f"did not expect {word!r}")
+        # argparse would take a value such as -1s or -.slice for an option.
+        wants_value = joined and "type" in command.options.get(joined[-1], {})
+        if wants_value and re.match(r"-(?!-|h$)", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    namespace, extra = parser.parse_known_args(joined)
+    takes_command = "COMMAND" in command.form
+    if extra:
+        parser.error(f"did not expect {extra[0]!r}" + (" before --" if takes_command else ""))
+    if argv is not None and not takes_command:
+        parser.error("did not expect '--'")
+
+    options = vars(namespace)
+    options.pop("COMMAND", None)
+    if takes_command:
+        options["argv"] = argv or []
+        options["env"] = {name: each[name] for each in options.get("env", ()) for name in each}
     return options
 
 
-def _carry_out(verb: str, options: _Json) -> Iterable[_Json]:
-    if verb in ("scan", "watch"):
-        users = [] if options.pop("all_users", False) else options.pop("user", [])
-        return _watch(users, **options) if verb == "watch" else [scan(users, **options)]
-    if verb in ("approve", "revoke", "approvals"):
-        return [getattr(_Approvals(options.pop("state_dir", _STATE_DIR)), verb)(**options)]
-    if "cgroup" in options:
-        return [kill_cgroup(options.pop("cgroup"), **options)]
-    functions: _Json = {"kill": kill_tree, "run": run, "--preflight-only": preflight}
-    return [probe() if verb.startswith("--i-understand") else functions[verb](**options)]
+def _say_last(text: str) -> bool:
+    """Write to a standard error that the command may have filled, and that no one may be reading."""
+    try:
+        left = _send(_STDERR, f"{text}\n".encode(), 1)
+        if left:
+            with suppress(OSError):  # it is no pipe, or is as large as it may be
+                size = fcntl.fcntl(_STDERR, _F_GETPIPE_SZ)
+                fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, size * 2)
+        return not _send(_STDERR, left, _PATIENCE - 1)
+    except OSError:
+        return False
 
 
-def _say(stream: Any, text: str) -> bool:
-    with suppress(OSError, AttributeError):  # Python's own buffers would complain again at exit
-        return os.write(stream.fileno(), f"{text}\n".encode()) > len(text)
-    return False
+_F_SETPIPE_SZ = 1031
+_F_GETPIPE_SZ = 1032
 
 
-def _report(verb: str, receipt: _Json, reason: object) -> int:
-    """Print a receipt, and return the exit status."""
-    stream = sys.stderr if verb == "run" else sys.stdout
-    indent = 2 if verb != "watch" and stream and stream.isatty() else None
-    if reason or verb == "run":  # the command may have left a line unfinished
-        _say(sys.stderr, f"eggcracker: {reason}" if reason else "")
-    if not _say(stream, json.dumps(receipt, indent=indent)):
-        _say(sys.stderr, "eggcracker: the receipt could not be written; see to the output")
-        sys.exit(125 if verb == "run" else 1)
-    if verb != "run":
-        return _STATUS.get(receipt.get("result", ""), 0)
-    failures = {"not_executable": 126, "not_found": 127, "interrupted": 128 + _interrupt()}
-    return failures.get(receipt["reason_code"], 125) if reason else int(receipt["exit_status"])
+def _run_main(options: _Json) -> int:
+    quiet = options.pop("quiet", False)
+    with ExitStack() as undo:
+        interrupts = _Interrupts(undo, _INTERRUPTS)
+        receipt, failure = _outcome(lambda: _run(interrupts, **options))
+        pending = list(iter(interrupts.take, None))
+    if failure:
+        written = _say_last(f"eggcracker: {failure}\n{_render(receipt, _STDERR)}")
+    elif not quiet:
+        # The command may have left a line unfinished.
+        written = _say_last(f"\n{_render(receipt, _STDERR)}")
+    elif "hint" in receipt:
+        written = _say_last(f"eggcracker: {receipt['network_destination']}: {receipt['hint']}")
+    else:
+        written = True
+    if interrupts.ctrl_c and not isinstance(failure, Unproven):
+        _die_of_ctrl_c()
+    if not written:
+        return 125
+    if not failure:
+        return int(receipt["exit_status"])
+    if failure._code == "interrupted":
+        return 128 + min(pending)
+    return {"not_executable": 126, "not_found": 127}.get(failure._code, 125)
+
+
+def _watch_main(options: _Json) -> int:
+    def watch() -> _Json:
+        state_dir = options.get("state_dir", _STATE_DIR)
+        _Watch(options.get("user", ()), "dry_run" in options, state_dir).serve()
+        return {}
+
+    receipt, failure = _outcome(watch)
+    if failure is None:
+        return 0
+    _say(_STDERR, f"eggcracker: {failure}", 0)
+    _say(_STDOUT, json.dumps(receipt), 0)
+    return _STATUS[receipt["result"]]
+
+
+def _call(verb: str, options: _Json) -> _Json:
+    if verb == "kill" and "pid" in options:
+        return kill_tree(**options)
+    if verb == "kill":
+        return kill_cgroup(options.pop("cgroup"), **options)
+    if verb == "scan":
+        return scan(options.pop("user", ()), **options)
+    approvals = _Approvals(options.get("state_dir", _STATE_DIR))
+    if verb == "approve":
+        online = "allow_network" in options
+        launch = _plan_launch(options["argv"], options["user"], options["env"], online)
+        return approvals.approve(options["name"], launch, options["model"])
+    if verb == "revoke":
+        return approvals.revoke(options["name"])
+    return approvals.listing()
 
 
 def _main() -> int:
-    if __name__ != "__main__":  # pip's entry point, which has imported us without -I -S
+    if not _IS_COMMAND:  # pip's entry point, which has imported us without -I -S
         os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
-    end = [*sys.argv, "--"].index("--")
-    words, command = sys.argv[1:end], sys.argv[end:]
-    if not words or {"-h", "--help", "--version"} & {*words[: 2 if "run" in words else None]}:
-        _say(sys.stdout, f"eggcracker {__version__}" if "--version" in words else _USAGE)
-        return 0 if words else 2
-    try:
-        if verb := next((word for word in words if word in _FORMS), ""):
-            words.remove(verb)
-        options = _parse(verb, words, command)
-    except ValueError as error:
-        _say(sys.stderr, f"eggcracker: {_brief(error)}; see --help")
-        return 125 if verb == "run" else 2
-    for number in (signal.SIGINT, signal.SIGCHLD):  # no traceback, and no lost status
-        signal.signal(number, signal.SIG_DFL)
-    # Nothing may cut a kill short or suspend a deadline. A SIGHUP that nohup ignores stays so.
-    blocked = signal.valid_signals() - ({1} if signal.getsignal(1) == signal.SIG_IGN else set())
-    signal.pthread_sigmask(signal.SIG_SETMASK, () if verb in ("scan", "approve") else blocked)
-    try:
-        statuses = {_report(verb, each, each.get("reason")) for each in _carry_out(verb, options)}
-        return 0 if verb == "watch" else statuses.pop()
-    except Exception as error:
-        failure = error if isinstance(error, _Failure) else _explain(error, Unproven)
-        return _report(verb, failure.receipt, failure)
+    for fd, stream in enumerate([sys.stdin, sys.stdout, sys.stderr]):
+        if stream is None:  # it is closed, and no descriptor of ours must get its number
+            os.open(os.devnull, os.O_RDONLY)
+    words, argv = sys.argv[1:], None
+    if "--" in words:
+        words, argv = words[: words.index("--")], words[words.index("--") + 1 :]
+    verb = next((word for word in words if word in _COMMANDS), None)
+    if verb is None:
+        return _overview(words)
+    words.remove(verb)
+    options = _parse(verb, words, argv)
+    kills = verb in ("kill", "run", "watch", "revoke")
+    _take_signals(block=kills)
+    if verb == "run":
+        return _run_main(options)
+    if verb == "watch":
+        return _watch_main(options)
+    return _report(lambda: _call(verb, options), _PATIENCE if kills else None)
 
 
-if __name__ == "__main__":
+if _IS_COMMAND:
     sys.exit(_main())
