@@ -2,12 +2,13 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 # Large downloads and the guest image live outside the checkout, readable by unprivileged users.
 CACHE ?= /var/cache/eggcracker
+CUT ?= eggcracker-probe.py
 PY := .venv/bin/python
 export PYTHONDONTWRITEBYTECODE := 1
 TOOLS := PYTHONPATH=tests/support
 
 .PHONY: test test-vm test-runtimes test-faults test-mutants lint bench bench-vm qualify qualify-vm \
-	install uninstall
+	cut install uninstall
 
 test: need-pytest
 	$(PY) -m pytest -m 'not systemd and not runtimes' $(ARGS)
@@ -48,6 +49,12 @@ qualify-vm: $(CACHE)/vm/root.img
 
 $(CACHE)/vm/root.img: tests/tools/vm.sh
 	tests/tools/vm.sh build $(CACHE)/vm
+
+# Part 1 alone: preflight and the probe. Any other command is a usage error.
+cut:
+	{ sed '/^# ==== 2 /,$$d' eggcracker.py; \
+	printf 'if _IS_COMMAND:\n    sys.exit(_prove_main(sys.argv[1:]))\n'; } >$(CUT)
+	chmod 755 $(CUT)
 
 install:
 	install -D -m 755 eggcracker.py $(DESTDIR)$(PREFIX)/bin/eggcracker

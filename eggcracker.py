@@ -24,7 +24,7 @@ if sys.hexversion < 0x03090000:  # the file keeps to the syntax of 3.6, so that 
 
 
 def _hurry() -> bool:
-    """As root's command, get ahead of ordinary processes if that is allowed. No child inherits it."""
+    """As root's command, get ahead of ordinary processes if allowed. No child inherits it."""
     try:
         if _IS_COMMAND and os.geteuid() == 0 and os.sched_getparam(0).sched_priority == 0:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
@@ -58,7 +58,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, NoReturn, Optional, TypedDict, Union
 
 _Json = dict[str, Any]
@@ -268,7 +268,7 @@ class _Child(NamedTuple):
 def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) -> _Child:
     """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
 
-    If the role fails, its last message is the reason code and the reason. `undo` kills and reaps it.
+    If the role fails, its last message is the reason's code and text. `undo` kills and reaps it.
     """
     link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with far, ExitStack() as early:
@@ -428,6 +428,11 @@ class _Host(NamedTuple):
     home: str  # the name of the cgroup that the owned one goes below
 
 
+def _has_systemd() -> bool:
+    """False in a PID namespace, where the host's systemd would misread our pids."""
+    return not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
+
+
 def _is_delegated(directory: str) -> bool:
     marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(directory))
     return bool(marked) and os.access(directory, os.W_OK)
@@ -440,8 +445,7 @@ def _find_host(limit_tasks: bool = False) -> _Host:
         raise OSError("no cgroup2 is mounted from its root")
     pids_mount = _hierarchy("cgroup", "pids")
     caller = _cgroup_of(os.getpid())
-    # In a PID namespace, the host's systemd would misread our pids.
-    systemd = not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
+    systemd = _has_systemd()
     unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", caller)
     # The pids controller cannot be switched on below the caller's cgroup, since that is populated.
     can_nest = unit and (pids_mount or not limit_tasks)
@@ -512,31 +516,33 @@ def _see_cgroup2(host: _Host) -> _Seen:
     return True, f"cgroup2, {layout}, read-write"
 
 
-def _see_cgroup_kill(host: _Host) -> _Seen:
-    for name in [".", *os.listdir(host.mount)]:  # the root cgroup has neither file
+def _see_cgroup_kill() -> _Seen:
+    mount = _hierarchy("cgroup2", "")
+    for name in [".", *os.listdir(mount)] if mount else []:  # the root cgroup has neither file
         with suppress(NotADirectoryError, FileNotFoundError, PermissionError):
-            files = os.listdir(f"{host.mount}/{name}")
+            files = os.listdir(f"{mount}/{name}")
             if "cgroup.kill" in files:
                 return True, "a cgroup has cgroup.kill"
-            if "cgroup.type" in files and not _is_gone(f"{host.mount}/{name}"):
+            if "cgroup.type" in files and not _is_gone(f"{mount}/{name}/cgroup.type"):
                 return False, "a cgroup has no cgroup.kill"
-    return None, "no cgroup but the root, so none to look in"
+    return None, "no cgroup below the root to look in"
 
 
-def _see_privilege(host: _Host) -> _Seen:
+def _see_privilege(host: Callable[[], _Host]) -> _Seen:
     if os.geteuid() == 0:
         return True, "root"
-    if os.access(host.bus or host.mount + host.home, os.W_OK):
+    if os.access(host().bus or host().mount + host().home, os.W_OK):
         return True, "not root, with a user manager or a delegated cgroup"
     return False, "not root, with no user manager or delegated cgroup"
 
 
-def _see_service_manager(host: _Host) -> _Seen:
-    if not host.systemd:
+def _see_service_manager(host: Callable[[], _Host]) -> _Seen:
+    if not _has_systemd():
         return True, "no systemd"
-    if not host.bus:
+    bus = host().bus
+    if not bus:
         return True, "systemd, which has delegated this cgroup"
-    if _is_gone(host.bus):
+    if _is_gone(bus):
         return False, "systemd, without its bus"
     if not _busctl():
         return False, "systemd, without busctl"
@@ -589,16 +595,17 @@ def _process_checks() -> list[_Json]:
 
 
 def _cgroup_checks(host: Callable[[], _Host]) -> list[_Json]:
+    """`host` raises where there is no cgroup2."""
     return [
         _check("cgroup2", lambda: _see_cgroup2(host()), "mount cgroup2 read-write"),
-        _check("cgroup_kill", lambda: _see_cgroup_kill(host()), "use Linux 5.14 or later"),
-        _check("privilege", lambda: _see_privilege(host()), "use sudo"),
-        _check("service_manager", lambda: _see_service_manager(host()), "install D-Bus, busctl"),
+        _check("cgroup_kill", _see_cgroup_kill, "use Linux 5.14 or later"),
+        _check("privilege", lambda: _see_privilege(host), "use sudo"),
+        _check("service_manager", lambda: _see_service_manager(host), "install D-Bus and busctl"),
     ]
 
 
-def _require(checks: Iterable[_Json], **report: Any) -> None:
-    for check in checks:
+def _require(findings: Iterable[_Json], **report: Any) -> None:
+    for check in findings:
         if check["required"] and check["ok"] is False:
             reason = f"{check['name']}: {check['seen']}; {check['fix']}"
             raise Refused(reason, check["name"], **report)
@@ -1220,7 +1227,7 @@ def _sync_folder(path: _Path) -> None:
 
 
 class _Journal:
-    """A new file of JSON lines, each on disk before the next step. With no path it keeps nothing."""
+    """A new file of JSON lines, each on disk before the next step. No path means no file."""
 
     def __init__(self, attempt: _Attempt, path: Optional[_Path]) -> None:
         self.fd: Optional[int] = None
@@ -1458,7 +1465,7 @@ class _Lookout:
     def __init__(self, table: dict[int, _Stat], tops: Sequence[int]) -> None:
         self.before = table
         self.members = set(_descendants(table, tops))
-        self.adopters = set()
+        self.adopters: set[int] = set()
         for pid in tops:
             while pid in table and table[pid].parent not in self.adopters:
                 pid = table[pid].parent
@@ -1468,7 +1475,7 @@ class _Lookout:
         self.foreign = sessions - {table[pid].session for pid in self.members}
 
     def was_still(self, seen: set[int], alive: Collection[int]) -> bool:
-        """No member was born or ended. A parent that ignores SIGCHLD leaves no zombie to show it."""
+        """No member was born or ended. If SIGCHLD is ignored, no zombie is left to show it."""
         careless = any(self.before[pid].ignored >> signal.SIGCHLD - 1 & 1 for pid in self.members)
         ended = any(pid not in alive and self.before[pid].state != "Z" for pid in self.members)
         return seen <= self.members and not ended and not careless
@@ -1482,8 +1489,10 @@ class _Lookout:
         return frozenset(found)
 
     def may_be_lost(self, pid: int, entry: _Stat, powers: Collection[_Powers]) -> bool:
+        if pid in self.members:  # whoever has inherited the pid was born too late to be its child
+            return self.before[pid].started == entry.started
         if pid in self.before and self.before[pid].started == entry.started:
-            return pid in self.members
+            return False
         if entry.session in self.foreign or not self.adopts(entry.parent):
             return False
         uid = int(_status(pid, "Uid")[0])
@@ -1743,7 +1752,6 @@ _LONGEST = 2**31 - 1  # seconds, which is 68 years and the most that every time_
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
-_PR_SET_KEEPCAPS = 8
 _PR_SET_NO_NEW_PRIVS = 38
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _SI_KERNEL = 0x80
@@ -2009,7 +2017,7 @@ def _restore_modes(fd: int, modes: list[Any]) -> None:
 
 
 def _lend_streams(undo: ExitStack, given: Sequence[_Descriptor]) -> dict[int, int]:
-    """The descriptors that are to be the command's 0 to 2. `undo` puts them back as they are now."""
+    """The descriptors that are to be the command's 0 to 2. `undo` restores their modes."""
     streams = {}
     for number, stream in enumerate(given):
         if stream is None and _is_gone(f"/proc/self/fd/{number}"):
@@ -2033,8 +2041,8 @@ def _lend_streams(undo: ExitStack, given: Sequence[_Descriptor]) -> dict[int, in
 # ---- The gate: the child, until it becomes the command ----
 
 
-def _prctl(option: int, value: int) -> None:
-    _libc("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+def _prctl(option: int, value: int, pointer: Optional[bytes] = None) -> None:
+    _libc("prctl", option, ctypes.c_ulong(value), pointer, None, None)
 
 
 def _keep_only(capabilities: int) -> None:
@@ -2042,12 +2050,6 @@ def _keep_only(capabilities: int) -> None:
     sets = struct.pack("6I", low, low, 0, high, high, 0)  # effective, permitted, inheritable
     _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), sets)
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-
-
-def _become(uid: int, groups: Sequence[int]) -> None:
-    os.setgroups(groups)
-    os.setresgid(groups[0], groups[0], groups[0])
-    os.setresuid(uid, uid, uid)
 
 
 def _post(link: socket.socket, message: bytes, fd: Optional[int] = None) -> None:
@@ -2068,7 +2070,10 @@ def _gate(launch: _Launch, streams: Mapping[int, int], link: socket.socket) -> N
     try:
         tun = None if launch.online else _go_offline()
         if os.geteuid() == 0:
-            _become(launch.account.pw_uid, launch.groups)
+            uid, gid = launch.account.pw_uid, launch.groups[0]
+            os.setgroups(launch.groups)
+            os.setresgid(gid, gid, gid)
+            os.setresuid(uid, uid, uid)
         _keep_only(0)
     except OSError as error:
         advice = "; see --preflight-only" if error.errno else ""
@@ -2186,7 +2191,7 @@ class _Run:
     def verify(self, uid: int) -> set[_Powers]:
         """Check from outside that the waiting child is as it should have made itself."""
         powers = _powers([self.child.pid])
-        powerless = [(each.uids, each.capable) for each in powers] == [({uid}, False)]
+        powerless = [(each.uids, each.capable) for each in powers] == [(frozenset([uid]), False)]
         sealed = _status(self.child.pid, "NoNewPrivs") == ["1"]
         if not (powerless and sealed and self.cgroup.members().pids == {self.child.pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
@@ -2497,14 +2502,15 @@ def _runtimes_in(fd: int) -> set[str]:
 
 def _has_tensor(fd: int, length: int) -> bool:
     """Whether a safetensors header of this length describes a tensor."""
-    if length > _PARSED_HEADER:
+    try:
+        header = json.loads(os.pread(fd, min(length, _PARSED_HEADER), 8))
+    except RecursionError:
+        return False
+    except ValueError:
         key = b'"data_offsets"'  # inside a JSON string, its quotes would be escaped
         starts = range(0, length, _PARSED_HEADER - len(key))
-        return any(key in os.pread(fd, min(_PARSED_HEADER, length - at), 8 + at) for at in starts)
-    try:
-        header = json.loads(os.pread(fd, length, 8))
-    except (ValueError, RecursionError):
-        return False
+        pieces = (os.pread(fd, min(_PARSED_HEADER, length - at), 8 + at) for at in starts)
+        return length > _PARSED_HEADER and any(key in piece for piece in pieces)
     if not isinstance(header, dict):
         return False
     entries = [entry for name, entry in header.items() if name != "__metadata__"]
@@ -2535,8 +2541,8 @@ def _identity(info: os.stat_result) -> str:
     return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
 
-def _size_in(identity: str) -> str:
-    return identity.split(":")[2]
+def _size_in(identity: str) -> int:
+    return int(identity.split(":")[2])
 
 
 def _remembering(parse: Callable[[int], Any]) -> Callable[[int], Any]:
@@ -2630,7 +2636,7 @@ class _Memo:
 
 
 class _Reader:
-    """One thread's reads of workloads. Any of them can fail or hang, and none must hide the rest."""
+    """One thread's reads of workloads. Any can fail or hang, and none must hide the rest."""
 
     def __init__(self, stalled: Collection[str]) -> None:
         self.stalled = stalled  # what has hung other threads, and is passed over
@@ -2684,14 +2690,20 @@ class _Reader:
             found |= memo.libraries.get(file, set())
         return found
 
-    def named_since(self, pid: int, word: str) -> float:
-        """When the oldest in an unbroken line of ancestors that have this argument was started."""
-        entry = _stat(pid)
-        with suppress(OSError):
+    def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
+        """Whether a named model is newer than the command line, and is what that command made."""
+        entry = _stat(task)
+        with suppress(OSError):  # a trainer's workers and its launcher have the same arguments
             while entry.parent and word in _named(self.argv(entry.parent)):
                 entry = _stat(entry.parent)
         boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        return boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK")
+        if model.changed < boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK"):
+            return False
+        if "pytorch" in runtimes:
+            return True
+        # An inference server's model is more likely just touched, as `ollama create` does.
+        output = int(_status_field(self.text(task, f"task/{task}/io"), "wchar")[0])
+        return output >= _size_in(model.identity)
 
     def named(self, task: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
         def entries(folder: str) -> list[str]:
@@ -2705,8 +2717,7 @@ class _Reader:
                 paths += self.tolerant(path, entries, path) or []
             for each in paths:
                 model = self.tolerant(path, _examine, each, parse)
-                # A file that is newer than the command line is its output. Ollama touches its own.
-                if model and ("ollama" in runtimes or model.changed < self.named_since(task, word)):
+                if model and not self.is_output(task, word, model, runtimes):
                     yield model
 
     def models(self, pid: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
@@ -2743,7 +2754,7 @@ class _Reader:
         return None
 
     def top(self, life: _Life, kin: set[str], memo: _Memo) -> _Life:
-        """The last in the unbroken line of ancestors with the same user and one of these runtimes."""
+        """The last in the unbroken line of ancestors with this user and one of these runtimes."""
         kind = " ".join(sorted(kin))
         uid = _uid(life.pid)
         line = [life]
@@ -2810,7 +2821,7 @@ def _model_at(path: str) -> Optional[_Model]:
 
 def _find_models(paths: Iterable[str]) -> list[str]:
     """The real paths of these models, and of the models in and below these folders."""
-    found = []
+    found: list[str] = []
     for given in paths:
         before = len(found)
         queue, seen = [given], set()
@@ -3126,7 +3137,7 @@ def run(
     )
 
 
-# ---- The marker: it has each filesystem report its opens, and reads no workload's file ----
+# ---- Coverage: having each filesystem report its opens ----
 
 _FAN_CLOSE_NOWRITE = 0x10
 _FAN_OPEN = 0x20
@@ -3201,89 +3212,56 @@ def _layers_report(mount: _Mount) -> bool:
     return release >= [6, 5] and mount.point != "/" and all(map(os.path.isdir, layers))
 
 
-class _Marker:
-    """A process of its own, as marking takes CAP_SYS_ADMIN. Each mount gets a thread to hang in."""
+def _cover(mount: _Mount, listener: int, asker: socket.socket) -> None:
+    """Mark a filesystem and say how. This takes CAP_SYS_ADMIN and can hang, so a child does it."""
+    with suppress(OSError), ExitStack() as undo:
+        # Events with handles neither open nor pin a file, so bystanders notice nothing.
+        path, how = mount.point, None
+        if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
+            path, how = _btrfs_top(undo, mount), "file handles, through its top subvolume"
+        fsid = os.statvfs(path).f_fsid
+        _mark_filesystem(listener, path, mount.device)
+        return _tell(asker, "covered", how=how, fsid=fsid)
+    if mount.kind == "overlay" and _layers_report(mount):
+        return _tell(asker, "covered", how="the filesystems of its layers")
+    try:
+        group = _listener()  # its own, so that a slow server delays no other filesystem
+        _mark_filesystem(group, mount.point, mount.device)
+    except OSError as error:
+        return _tell(asker, "covered", how=f"sweeps only: {_brief(error)}")
+    return _tell(asker, "covered", group, how="descriptors, which open every user's files again")
 
-    def __init__(self, link: socket.socket, listener: int) -> None:
-        self.link = link
-        self.listener = listener
-        self.fallbacks: dict[str, int] = {}  # by device: a group that reports descriptors
-        self.unmarkable: set[_Mount] = set()
-        self.threads: dict[str, tuple[_Mount, threading.Thread]] = {}
 
-    def report(self, mount: _Mount, how: str, group: Optional[int] = None) -> None:
-        point = _brief(mount.point)
-        _tell(self.link, "coverage", group, mount=point, type=_brief(mount.kind), covered_by=how)
-
-    def mark_with_handles(self, mount: _Mount) -> None:
-        """Such events name a file without opening or pinning it, so bystanders notice nothing."""
-        with ExitStack() as undo:
-            path = mount.point
-            if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
-                path = _btrfs_top(undo, mount)
-            _tell(self.link, "filesystem", device=mount.device, fsid=os.statvfs(path).f_fsid)
-            _mark_filesystem(self.listener, path, mount.device)
-        if path != mount.point:
-            self.report(mount, "file handles, through its top subvolume")
-        _tell(self.link, "marked")
-
-    def mark_with_descriptors(self, mount: _Mount) -> None:
-        """The kernel opens each file again for us. A slow server then delays this group alone."""
-        with ExitStack() as undo:
-            group = _closing(undo, _listener())
-            _mark_filesystem(group, mount.point, mount.device)
-            undo.pop_all()
-        self.fallbacks[mount.device] = group
-        self.report(mount, "descriptors, so every user's opens there are repeated", group)
-
-    def cover(self, mount: _Mount) -> None:
-        with suppress(OSError):
-            return self.mark_with_handles(mount)
-        try:
-            if mount.kind == "overlay" and _layers_report(mount):
-                self.unmarkable.add(mount)
-                return self.report(mount, "the filesystems of its layers")
-            self.mark_with_descriptors(mount)
-        except OSError as error:
-            if mount in _visible_mounts():
-                self.unmarkable.add(mount)
-                self.report(mount, f"sweeps only: {_brief(error)}")
-
-    def refresh(self) -> None:
-        mounts = _visible_mounts()
-        self.unmarkable &= set(mounts)
-        self.threads = {key: pair for key, pair in self.threads.items() if pair[1].is_alive()}
-        for device, group in list(self.fallbacks.items()):
-            if not _marked_devices(group):
-                os.close(self.fallbacks.pop(device))
-        covered = _marked_devices(self.listener) | self.fallbacks.keys()
-        for mount in mounts:
-            if mount.device not in covered | self.threads.keys() and mount not in self.unmarkable:
-                thread = threading.Thread(target=self.cover, args=(mount,))
-                self.threads[mount.device] = (mount, thread)
-                thread.start()
-
-    def serve(self) -> None:
-        changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        events = {changes: select.POLLPRI, self.link.fileno(): select.POLLIN}
-        self.refresh()
-        _wait(lambda: not any(thread.is_alive() for _, thread in self.threads.values()), 1)
-        for mount, thread in self.threads.values():
-            if thread.is_alive():
-                self.report(mount, "sweeps only, until it answers")
-        _tell(self.link, "ready")
-        # A mount that was passed over because its number was busy gets another turn.
-        while self.link.fileno() not in _poll(events, 0.1 if self.threads else None):
-            self.refresh()
+def _ask(link: socket.socket, question: str, **facts: Any) -> tuple[_Json, Optional[int]]:
+    """Put a question to the supervisor, with a socket of its own for the answer."""
+    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with near:
+        with far:
+            _tell(link, question, far.fileno(), **facts)
+        event, answer, fd = _hear(near)
+    if event == "error":
+        raise OSError(answer["reason"])
+    return answer, fd
 
 
 # ---- The observer: it reads workloads' files, and has no power to kill ----
 
-_OBSERVER_UID = 2**32 - 3  # no account's, so that it can signal no one and no one can signal it
 _CAP_DAC_READ_SEARCH = 1 << 2
 _CAP_SYS_PTRACE = 1 << 19
 _CAP_CHECKPOINT_RESTORE = 1 << 40
 _READING = _CAP_DAC_READ_SEARCH | _CAP_SYS_PTRACE | _CAP_CHECKPOINT_RESTORE
+_PR_SET_SECCOMP = 22
+_SECCOMP_MODE_FILTER = 2
+_SECCOMP_RET_ERRNO = 0x00050000
+_SECCOMP_RET_ALLOW = 0x7FFF0000
+_BPF_LOAD_WORD = 0x20
+_BPF_JUMP_IF_EQUAL = 0x15
+_BPF_RETURN = 0x06
+# kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo and ptrace
+_SIGNALLING_CALLS = {
+    "x86_64": (62, 200, 234, 129, 297, 101),
+    "aarch64": (129, 130, 131, 138, 240, 117),
+}
 _HANG_SECONDS = 1.0
 _SWEEP_SECONDS = 15
 _REMEMBERED_MODELS = 256  # for each process
@@ -3291,9 +3269,18 @@ _QUEUED_OPENS = 16384  # for each process
 
 
 def _disarm() -> None:
-    _prctl(_PR_SET_KEEPCAPS, 1)
-    _become(_OBSERVER_UID, [_OBSERVER_UID])
+    """Keep the capabilities that reading needs. To signal root takes none, hence the filter."""
     _keep_only(_READING)
+    calls = [_SYS_PIDFD_SEND_SIGNAL, *_SIGNALLING_CALLS.get(os.uname().machine, ())]
+    step = struct.Struct("HBBI")  # sock_filter: code, jump if true, jump if false, operand
+    steps = [step.pack(_BPF_LOAD_WORD, 0, 0, 0)]  # the number of the call
+    for number in calls:
+        steps.append(step.pack(_BPF_JUMP_IF_EQUAL, 0, 1, number))
+        steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ERRNO | errno.EPERM))
+    steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW))
+    code = ctypes.create_string_buffer(b"".join(steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))  # sock_fprog
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program)
 
 
 class _Task(NamedTuple):
@@ -3349,16 +3336,18 @@ class _Crew:
                 reader.problems.clear()
 
     def relieve(self) -> None:
-        with self.lock:
-            for reader, (lane, task) in list(self.working.items()):
-                what, since = reader.reading or ("", time.monotonic())
-                if time.monotonic() - since > _HANG_SECONDS:
-                    del self.working[reader]
-                    self.hung[reader] = what
-                    self.stalled.add(what)
-                    self.lanes[lane][task] = None
-                    self.lanes[lane].move_to_end(task, last=False)
-                    threading.Thread(target=self.work, args=(lane,)).start()
+        for reader in list(self.working):
+            with self.lock:
+                reading = reader.reading
+                if not reading or time.monotonic() - reading[1] < _HANG_SECONDS:
+                    continue
+                lane, task = self.working.pop(reader)
+                self.hung[reader], _ = reading
+                self.stalled.add(self.hung[reader])
+                self.lanes[lane][task] = None
+                self.lanes[lane].move_to_end(task, last=False)
+                threading.Thread(target=self.work, args=(lane,)).start()
+            self.complain(task, "reading it hangs")
 
 
 class _Hasher(threading.Thread):
@@ -3436,7 +3425,7 @@ class _Observer:
     def complain(self, task: _Task, reason: str) -> None:
         if (task.pid, task.mount) not in self.complaints:
             self.complaints.add((task.pid, task.mount))
-            subject: _Json = {"mount": task.mount} if task.mount else {"pid": task.pid}
+            subject: _Json = {"mount": _brief(task.mount)} if task.mount else {"pid": task.pid}
             _tell(self.link, "uninspected", **subject, reason=reason)
 
     def permit(self, pid: int) -> _Permit:
@@ -3444,13 +3433,7 @@ class _Observer:
         run = _run_of(pid)
         if run is None:
             return _NO_PERMIT
-        near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with near:
-            with far:
-                _tell(self.link, "permit", far.fileno(), run=run)
-            event, answer, _ = _hear(near)
-        if event == "error":
-            raise OSError(answer["reason"])
+        answer, _ = _ask(self.link, "permit", run=run)
         return _Permit(**answer)
 
     def might_be_approved(self, model: _Model, permit: _Permit) -> bool:
@@ -3621,7 +3604,9 @@ class _Listener:
         self.crew = observer.crew
         self.group = group
         self.devices: dict[int, str] = {}  # by the first word of the filesystem's id
-        self.mounts = _visible_mounts()
+        self.mounts: list[_Mount] = []
+        self.fallbacks: list[int] = []  # the groups that report descriptors
+        self.unmarkable: set[_Mount] = set()
         self.timers: dict[int, threading.Timer] = {}
         self.lost = False  # events, since the last sweep
         self.stale = False  # a filesystem has been covered since the last sweep
@@ -3630,7 +3615,8 @@ class _Listener:
         """Who caused an event, if it is in scope and its pid is still its own."""
         try:
             life = _life(event.pid) if self.observer.in_scope(event.pid) else None
-        except ProcessLookupError:
+        except OSError as error:
+            self.lost |= not isinstance(error, ProcessLookupError)
             return None
         return None if _readable([event.pidfd]) else life
 
@@ -3695,26 +3681,36 @@ class _Listener:
             if error.errno not in (errno.ESTALE, errno.ESRCH):  # the file or the process is gone
                 raise
 
+    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, _Event, float]) -> None:
+        life, event, _ = opened
+
+        def follow() -> None:
+            with suppress(ProcessLookupError), ExitStack() as undo:
+                if stat.S_ISREG(os.fstat(_closing(undo, event.fd)).st_mode):
+                    self.note(life, bool(event.mask & _FAN_CLOSE_NOWRITE), event.fd)
+
+        reader.watched(str(opened), follow)
+
     def read_descriptors(self, reader: _Reader, group: int) -> None:
         """Serve one filesystem that has no handles, until it is unmounted."""
 
-        def follow() -> None:
-            with suppress(BlockingIOError, ProcessLookupError), ExitStack() as undo:
-                events = list(_events(group, 32))  # room for one, since each can be slow
-                undo.callback(_LIBC.close, events[0].fd)
-                for life, event in self.each_in_scope(events):
-                    self.look_soon(life.pid, 0)  # in case the rest hangs
-                    if stat.S_ISREG(os.fstat(event.fd).st_mode):
-                        self.note(life, bool(event.mask & _FAN_CLOSE_NOWRITE), event.fd)
+        def read_one() -> None:  # one at a time, since the kernel's open of each can be slow
+            events = list(_events(group, 32))
+            for life, event in self.each_in_scope(events):
+                task = _Task(self.follow_descriptor, (life, event, time.monotonic()), life.pid)
+                self.crew.submit(life.pid, [task])
+                return
+            _LIBC.close(events[0].fd)
 
         while _marked_devices(group):
             while _readable([group], _SWEEP_SECONDS):
                 try:
-                    reader.watched(f"{group} {time.monotonic()}", follow)
+                    reader.watched(f"{group} {time.monotonic()}", read_one)
                 except OSError:
                     self.lost = True
-                if reader in self.crew.hung:
+                if reader in self.crew.hung:  # another thread has taken over
                     return
+        self.fallbacks.remove(group)
         os.close(group)
 
     def note(self, life: _Life, was_read: bool, fd: int) -> None:
@@ -3745,39 +3741,68 @@ class _Listener:
             self.timers[pid] = threading.Timer(again, self.look_soon, (pid, again * 2))
             self.timers[pid].start()
 
-    def hear_marker(self, marker: socket.socket) -> str:
-        event, facts, group = _hear(marker)
-        if event == "filesystem":
-            self.devices[facts["fsid"] % 2**32] = facts["device"]
-        if event == "coverage":
-            _tell(self.observer.link, event, **facts)
-        if group is not None:
-            self.crew.submit(object(), [_Task(self.read_descriptors, group, mount=facts["mount"])])
-        self.stale = True
-        return event
+    def is_covered(self, mount: _Mount, marked: set[str]) -> bool:
+        return mount.device in marked or mount in self.unmarkable
 
-    def serve(self, marker: Optional[socket.socket], observes: str) -> None:
-        """Listen and sweep until the supervisor hangs up."""
+    def marked(self) -> set[str]:
+        devices = set()
+        for group in [] if self.group is None else [self.group, *self.fallbacks]:
+            with suppress(FileNotFoundError):  # its filesystem has just been unmounted
+                devices |= _marked_devices(group)
+        return devices
+
+    def report_coverage(self, mount: _Mount, how: str) -> None:
+        facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
+        _tell(self.observer.link, "coverage", None, **facts)
+
+    def cover(self, _: _Reader, mount: _Mount) -> None:
+        if self.is_covered(mount, self.marked()):
+            return
+        answer, group = _ask(self.observer.link, "cover", mount=mount)
+        if "fsid" in answer:
+            self.devices[answer["fsid"] % 2**32] = mount.device
+        elif group is not None:
+            self.fallbacks.append(group)
+            self.crew.submit(object(), [_Task(self.read_descriptors, group, mount=mount.point)])
+        elif answer["how"]:
+            self.unmarkable.add(mount)
+        if answer["how"] and mount in self.mounts:
+            self.report_coverage(mount, answer["how"])
+        self.stale = True
+
+    def cover_all(self) -> None:
+        """Each filesystem has its own lane, so a stalled one is asked once and delays no other."""
+        self.mounts = _visible_mounts()
+        self.unmarkable &= set(self.mounts)
+        marked = self.marked()
+        for mount in self.mounts if self.group is not None else ():
+            if not self.is_covered(mount, marked):
+                self.crew.submit(mount.device, [_Task(self.cover, mount, mount=mount.point)])
+
+    def start(self, observes: str) -> None:
+        self.cover_all()
+        _wait(lambda: not any(mount.device in self.crew.lanes for mount in self.mounts), 1)
+        for mount in self.mounts:
+            if mount.device in self.crew.lanes:
+                self.report_coverage(mount, "sweeps only, until it answers")
+        self.stale = False
+        self.observer.sweep()
+        announce = _Task(lambda *_: _tell(self.observer.link, "start", observes=observes), None)
+        self.crew.submit("sweep", [announce])
+
+    def serve(self, observes: str) -> NoReturn:
+        """Listen and sweep. Telling a supervisor that has died is what ends it."""
         link = self.observer.link
         changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        events = {link.fileno(): select.POLLIN, changes: select.POLLPRI}
-        if marker and self.group is not None:
-            events.update(dict.fromkeys([marker.fileno(), self.group], select.POLLIN))
-            while self.hear_marker(marker) != "ready":
-                pass
-        self.observer.sweep()
-        announce = _Task(lambda *_: _tell(link, "start", observes=observes), None)
-        self.crew.submit("sweep", [announce])
-        self.stale = False
+        events = {changes: select.POLLPRI}
+        if self.group is not None:
+            events[self.group] = select.POLLIN
+        self.start(observes)
         swept = ticked = time.monotonic()
         while True:
             ready = _poll(events, _HANG_SECONDS / 2)
-            if link.fileno() in ready:
-                return
             if changes in ready:
-                self.mounts = _visible_mounts()
-            while marker and _readable([marker.fileno()]):  # before any event that needs its news
-                self.hear_marker(marker)
+                self.cover_all()
             if self.group is not None and self.group in ready:
                 self.read_handles(self.group)
             now = time.monotonic()
@@ -3790,24 +3815,19 @@ class _Listener:
                 if self.lost:
                     _tell(link, "overflow")
                 swept, self.lost, self.stale = now, False, False
-                self.observer.sweep()
+                try:
+                    self.observer.sweep()
+                except OSError:
+                    self.lost = True
 
 
-def _watch_forever(uids: set[int], link: socket.socket) -> None:
+def _watch_forever(
+    uids: set[int], group: Optional[int], observes: str, link: socket.socket
+) -> None:
     sys.setswitchinterval(0.001)
-    with ExitStack() as undo:
-        _lift_descriptor_limit(undo)  # each event brings a pidfd
-        try:
-            group = _listener(_FAN_REPORT_FID)
-        except OSError as error:
-            _disarm()
-            observes = f"sweeps only, so short loads are missed: {error}"
-            return _Listener(_Observer(link, uids), None).serve(None, observes)
-        marker = _spawn(ExitStack(), lambda far: _Marker(far, group).serve(), group)
-        undo.callback(_wait, lambda: _LIBC.waitpid(marker.process.pid, None, os.WNOHANG), 0.5)
-        undo.callback(marker.link.shutdown, socket.SHUT_RDWR)  # we can no longer signal it
-        _disarm()
-        _Listener(_Observer(link, uids), group).serve(marker.link, "fanotify and sweeps")
+    _lift_descriptor_limit(ExitStack())  # each event brings a pidfd
+    _disarm()
+    _Listener(_Observer(link, uids), group).serve(observes)
 
 
 # ---- scan and watch: the supervisor ----
@@ -3836,27 +3856,22 @@ def _require_sight_of_processes() -> None:
 
 
 def _observe(
-    role: Callable[[socket.socket], None], approvals: _Approvals, interrupts: Collection[int] = ()
-) -> Iterator[tuple[str, _Json]]:
-    """Start an observer and yield its news, until it is done or one of these descriptors is ready."""
-    with ExitStack() as undo:
-        observer = _spawn(undo, role)
-        undo.callback(_readable, [observer.process.fd], 1)
-        undo.callback(observer.link.shutdown, socket.SHUT_RDWR)
-        while _readable([observer.link.fileno(), *interrupts], None).isdisjoint(interrupts):
-            event, facts, fd = _hear(observer.link)
-            if event == "end":
-                return
-            if fd is None:
-                yield event, facts
-                continue
-            with socket.socket(fileno=fd) as asker:
-                try:
-                    answer = {"event": "permit", **approvals.permit(facts["run"])._asdict()}
-                except (OSError, ValueError, LookupError) as error:
-                    answer = {"event": "error", "reason": _brief(error)}
-                with suppress(BrokenPipeError):  # the observer's end will be heard of next
-                    _tell(asker, **answer)
+    observer: socket.socket, approvals: _Approvals, interrupts: Collection[int] = ()
+) -> Iterator[tuple[str, _Json, Optional[int]]]:
+    """Yield an observer's news, until it is done or an interrupt is readable."""
+    while _readable([observer.fileno(), *interrupts], None).isdisjoint(interrupts):
+        event, facts, fd = _hear(observer)
+        if event == "end":
+            return
+        if event != "permit":
+            yield event, facts, fd
+            continue
+        try:
+            answer = {"event": "permit", **approvals.permit(facts["run"])._asdict()}
+        except (OSError, ValueError, LookupError) as error:
+            answer = {"event": "error", "reason": _brief(error)}
+        with socket.socket(fileno=fd) as asker, suppress(BrokenPipeError):  # we will hear of that
+            _tell(asker, **answer)
 
 
 def _conclude_scan(report: _Json, unapproved: int) -> str:
@@ -3880,9 +3895,10 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
         role = functools.partial(_scan_once, _scope_of(users))
         _require_sight_of_processes()
         problems = approvals.listing()["problems"]
-        for event, facts in _observe(role, approvals):
-            found = facts.get("found", facts)
-            lists[event][found["pid"]] = found
+        with ExitStack() as undo:
+            for event, facts, _ in _observe(_spawn(undo, role).link, approvals):
+                found = facts.get("found", facts)
+                lists[event][found["pid"]] = found
     except OSError as error:
         raise Refused(*_explain(error)) from error
     report: _Json = {name: list(found.values()) for name, found in lists.items()}
@@ -3943,6 +3959,7 @@ class _Watch:
         self.log = _Log()
         self.partial: list[_Json] = []  # both of these are for the start line
         self.coverage: list[_Json] = []
+        self.markers: dict[_Process, ExitStack] = {}
         self.reported: set[_Life] = set()  # and still alive, after a dry run or a failed kill
 
     def is_there(self, life: _Life) -> bool:
@@ -3988,6 +4005,20 @@ class _Watch:
             if failure:
                 _say(_STDERR, f"eggcracker: {failure}", 0)
 
+    def start_marker(self, mount: _Mount, group: int, fd: int) -> None:
+        with socket.socket(fileno=fd) as asker:
+            if mount in _mounts():
+                undo = ExitStack()
+                marker = _spawn(undo, lambda _: _cover(mount, group, asker), group, fd)
+                self.markers[marker.process] = undo
+            else:
+                _tell(asker, "covered", how=None)  # it is unmounted already
+
+    def dismiss_markers(self, everyone: bool = False) -> None:
+        for marker in list(self.markers):
+            if everyone or marker.exited():
+                self.markers.pop(marker).close()
+
     def on_news(self, event: str, facts: _Json) -> None:
         if event == "matches":
             self.on_match(facts["found"], _Life(*facts["life"]), _Life(*facts["top"]))
@@ -4002,7 +4033,8 @@ class _Watch:
             self.log.add({"event": event, **facts, **lists, **_source()})
             _notify(b"READY=1")
         elif event == "alive":
-            _notify(b"WATCHDOG=1")
+            if self.log.started:
+                _notify(b"WATCHDOG=1")
         else:
             self.log.add({"event": event, **facts})
 
@@ -4010,10 +4042,20 @@ class _Watch:
         """Returns once a signal has ended it, and every line is written."""
         with ExitStack() as undo:
             interrupts = _Interrupts(undo, [*_INTERRUPTS, signal.SIGABRT])
-            role = functools.partial(_watch_forever, self.uids)
+            undo.callback(self.dismiss_markers, everyone=True)
             try:
-                for event, facts in _observe(role, self.approvals, [interrupts.fd]):
-                    self.on_news(event, facts)
+                group, observes = _closing(undo, _listener(_FAN_REPORT_FID)), "fanotify and sweeps"
+            except OSError as error:
+                group, observes = None, f"sweeps only, so short loads are missed: {error}"
+            role = functools.partial(_watch_forever, self.uids, group, observes)
+            observer = _spawn(undo, role, *([] if group is None else [group]))
+            try:
+                for event, facts, fd in _observe(observer.link, self.approvals, [interrupts.fd]):
+                    if fd is not None and group is not None:
+                        self.start_marker(_Mount(*facts["mount"]), group, fd)
+                    else:
+                        self.on_news(event, facts)
+                    self.dismiss_markers()
                     if self.log.started:
                         self.log.flush()
             finally:
@@ -4200,7 +4242,7 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
 
 
 def _say_last(text: str) -> bool:
-    """Write to a standard error that the command may have filled, and that no one may be reading."""
+    """Write to a standard error that the command may have filled, with no one reading."""
     try:
         left = _send(_STDERR, f"{text}\n".encode(), 1)
         if left:
@@ -4276,7 +4318,7 @@ def _call(verb: str, options: _Json) -> _Json:
 def _main() -> int:
     if not _IS_COMMAND:  # pip's entry point, which has imported us without -I -S
         os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
-    for fd, stream in enumerate([sys.stdin, sys.stdout, sys.stderr]):
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
         if stream is None:  # it is closed, and no descriptor of ours must get its number
             os.open(os.devnull, os.O_RDONLY)
     words, argv = sys.argv[1:], None

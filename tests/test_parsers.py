@@ -45,8 +45,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_models(parse, name):
     content, expected = MODELS[name]
-    found = [model["model_format"] for model in parse(eggcracker._model, content).values()]
-    assert found == ([expected] if expected else [])
+    assert parse(eggcracker._model_format, content) == expected
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,8 @@ def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
             content[at : at + len(noise)] = noise
         content = content[: rng.choice([None, None, None, rng.randrange(len(content))])]
         sizes.clear()
-        model, runtimes = parse(eggcracker._model, content), parse(eggcracker._runtimes_in, content)
+        model = parse(eggcracker._model_format, content)
+        runtimes = parse(eggcracker._runtimes_in, content)
         outcomes.add(bool(model or runtimes))
         assert len(sizes) < 5000 and max(sizes, default=0) <= 4 << 20
     assert outcomes == {True, False}

@@ -246,10 +246,12 @@ def test_an_open_that_comes_without_its_pidfd_is_reported(lab):
     watcher = settled(lab)
     observer = observer_of(watcher, lab)
     used = {int(fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
-    free = min(set(range(1024)) - used)  # room for the file, and none for the opener's pidfd
+    free = min(set(range(1024)) - used)  # room for one opener's pidfd, and no more
     limits = resource.prlimit(observer.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, (free + 1, limits[1]))
-    (lab.dir / "client").read_bytes()
+    observer.signal(signal.SIGSTOP)
+    (lab.dir / "client").read_bytes(), (lab.dir / "empty").read_bytes()
+    observer.signal(signal.SIGCONT)
     watcher.note("overflow")
     resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, limits)
     killed(watcher, lab.workload(LOAD))
