@@ -7,8 +7,8 @@ PY := .venv/bin/python
 export PYTHONDONTWRITEBYTECODE := 1
 TOOLS := PYTHONPATH=tests/support
 
-.PHONY: test test-vm test-runtimes test-faults test-mutants lint bench bench-vm qualify qualify-vm \
-	cut install uninstall
+.PHONY: test test-vm test-guest test-hosts test-runtimes test-faults test-mutants lint bench \
+	bench-vm qualify qualify-vm cut install uninstall
 
 test: need-pytest
 	$(PY) -m pytest -m 'not systemd and not runtimes' $(ARGS)
@@ -34,20 +34,33 @@ bench:
 qualify:
 	$(TOOLS) /usr/bin/python3 tests/tools/qualify.py $(ARGS)
 
-# The guest has no package index, and is too slow for the fault sweep. KERNEL=6.12 picks the other.
+# The guest has no package index, and is too slow for the fault sweep. See vm.sh for its settings.
+DEBIAN ?= 12
+export DEBIAN
+IMAGE = $(CACHE)/vm/debian-$(DEBIAN).img
 GUEST = TIMEOUT=3600 tests/tools/vm.sh run $(CACHE)/vm .
 
-test-vm: $(CACHE)/vm/root.img
+test-vm: $(IMAGE)
 	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'not (runtimes or faults or packaging)' $(ARGS)\""
 
-bench-vm: $(CACHE)/vm/root.img
+# Only what needs systemd or an old kernel.
+test-guest: $(IMAGE)
+	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'systemd or old_kernel' $(ARGS)\""
+
+test-hosts:
+	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.1
+	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.12
+	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.1 CGROUPS=hybrid
+	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=13 KERNEL=6.12
+
+bench-vm: $(IMAGE)
 	$(GUEST) 'make bench ARGS=peers'
 
-qualify-vm: $(CACHE)/vm/root.img
+qualify-vm: $(IMAGE)
 	KERNEL=6.1 $(GUEST) 'make qualify ARGS=3'
 	KERNEL=6.12 $(GUEST) 'make qualify ARGS=3'
 
-$(CACHE)/vm/root.img: tests/tools/vm.sh
+$(IMAGE): tests/tools/vm.sh
 	tests/tools/vm.sh build $(CACHE)/vm
 
 # Part 1 alone: preflight and the probe. Any other command is a usage error.

@@ -1825,8 +1825,8 @@ def _go_offline() -> int:
         _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
     device = socket.if_nametoindex("offline")
     _route_all(socket.AF_INET, "192.0.0.8", device)
-    switch = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
-    if not _is_gone(switch) and _read(switch) == "0\n":
+    disabled = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
+    if not _is_gone(disabled) and _read(disabled) == "0\n":
         _route_all(socket.AF_INET6, "fd65:6767::1", device)
     return tun
 

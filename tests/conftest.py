@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
         require(os.geteuid() == 0, "needs root: sudo make test")
         require(mount_point() and os.access(mount_point(), os.W_OK), "needs a writable cgroup2")
     if item.get_closest_marker("systemd"):
-        require(GUEST, "runs only in the guest: make test-vm")
+        require(GUEST, "runs only in the guest: make test-guest")
     if item.get_closest_marker("intercepts"):
         require(os.uname().machine == "x86_64", "knows the system call numbers of x86-64 only")
     for marker in item.iter_markers("needs"):

@@ -1,6 +1,7 @@
 """Try to make it lie: fail each system call of the acting paths in turn, in every process of it.
 
-`make test-faults` fails every one. `make test` fails every eleventh.
+Each gets EIO, and then each other error that the kernel can give there, since those are the ones
+that pass for "gone". `make test-faults` injects every fault, and `make test` a sample.
 """
 
 import collections
@@ -8,6 +9,7 @@ import concurrent.futures
 import errno
 import json
 import os
+import random
 import re
 import select
 import subprocess
@@ -15,11 +17,13 @@ import time
 
 import pytest
 import samples
-from intercept import Intercepted
-from lab import PROBE, Lab, Result, assert_proven, eventually
+from intercept import PATH_FIRST, PATH_SECOND, Intercepted
+from lab import PROBE, Lab, Result, assert_proven, eventually, python
 
 pytestmark = [pytest.mark.faults, pytest.mark.intercepts]
 PAIR = "os.fork() or ready(); idle()"
+MAKE_DESCRIPTORS = {"openat", "socket", "socketpair", "pidfd_open", "timerfd_create", "signalfd"}
+SAMPLE = 12  # faults for each scenario in `make test`
 
 
 def probe(lab, hook):
@@ -47,7 +51,7 @@ def kill_unit(lab, hook):
 
 def run(lab, hook):
     """The daemon holds the output open, so the result arrives only once it is dead."""
-    flags = ["--user", lab.uid, "--tasks", 9, "--timeout", 20, "--journal", "j"]
+    flags = ["--user", lab.uid, "--tasks", 9, "--timeout", 20, "--grace", 0, "--journal", "j"]
     started = time.monotonic()
     result = Intercepted(
         lab, hook, "run", *flags, "--", "sh", "-c", "echo ran; sleep 60 &"
@@ -76,13 +80,62 @@ def watch(lab, hook):
     lines = [line for line in result.out.splitlines() if '"schema"' in line]
     if not lines and result.status == 0:  # it could not look, and says so
         assert '"uninspected"' in result.out and all(each.running() for each in tree)
-        return None, tree
+        return "uninspected"
     status = (
         {"TERMINATED": 0, "UNPROVEN": 1, "REFUSED": 3}[json.loads(lines[0])["result"]]
         if lines
         else result.status
     )
     return Result(status, "".join(lines[:1]), result.err), tree if len(lines) < 2 else []
+
+
+def scan(lab, hook):
+    """With a match in plain sight, any answer but CLEAR is true."""
+    samples.install(lab.dir)
+    process = lab.workload("load('llama'); model = open('gguf'); ready(); idle()")
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    assert result.status in (1, 3, 4) and '"CLEAR"' not in result.out and process.held.running()
+    return {1: "UNPROVEN", 3: "REFUSED", 4: "UNAPPROVED"}[result.status]
+
+
+def revoke(lab, hook):
+    """REVOKED means that the run is dead, and after anything else a second try ends it."""
+    samples.install(lab.dir)
+    state, command = ["--state-dir", "state"], python(PAIR)
+    flags = ["--user", lab.uid, "--model", "gguf", *state]
+    assert lab.tool("approve", "it", *flags, "--", *command).status == 0
+    process = lab.running(PAIR, "--approval", "it", *state)
+    result = Intercepted(lab, hook, "revoke", "it", *state).result()
+    if result.status == 0:
+        assert result.receipt["result"] == "REVOKED" and not (lab.dir / "state/it.json").exists()
+        assert all(each.dead() for each in process.tree)
+    else:
+        lab.tool("revoke", "it", *state)
+        assert all(each.dead(10) for each in process.tree)
+    lab.result(process)
+    if '"cleanup_complete": false' not in result.out:
+        eventually(lab.tidy, 10)
+    return {0: "REVOKED", 1: "UNPROVEN", 3: "REFUSED"}[result.status]
+
+
+def errors_at(name, path):
+    """What the kernel can answer to this call while the processes and cgroups are all there."""
+    errors = [errno.EIO]
+    if name in MAKE_DESCRIPTORS:
+        errors.append(errno.EMFILE)
+    if name in PATH_FIRST | PATH_SECOND or name in ("getxattr", "listxattr"):
+        errors.append(errno.EACCES)
+    if name == "pidfd_open":  # for a thread, or the pid of an ended session leader
+        errors += [errno.EINVAL, errno.ENOENT]
+    if name == "write" and path.endswith("cgroup.procs"):  # across a namespace, or if real-time
+        errors += [errno.ENOENT, errno.EACCES, errno.EINVAL]
+    if name == "read" and path.endswith(("/maps", "/cmdline")):  # the thread has ended
+        errors.append(errno.ESRCH)
+    if name == "openat" and "/map_files/" in path:  # the mapping has been split
+        errors += [errno.ENOENT, errno.ESRCH]
+    if name in ("mkdir", "fsync", "pread"):
+        errors.append(errno.ENOENT if name == "mkdir" else errno.EINVAL)
+    return errors
 
 
 def site(call):
@@ -120,28 +173,39 @@ def judge(lab, result, tree):
     return receipt["result"]
 
 
+def outcome_of(scenario, lab, hook):
+    """A scenario judges itself, or returns a result and the tree that the result speaks of."""
+    outcome = scenario(lab, hook)
+    return outcome if isinstance(outcome, str) else judge(lab, *outcome)
+
+
 def inject(scenario, fault):
-    hit = []
+    hit, (place, error) = [], fault
     with Lab() as lab:
         try:
-            result, tree = scenario(
-                lab, numbered(lambda key: key == fault and (hit.append(key) or errno.EIO))
-            )
-            outcome = judge(lab, result, tree) if result else "uninspected"
+            hook = numbered(lambda key: key == place and (hit.append(key) or error))
+            outcome = outcome_of(scenario, lab, hook)
             assert lab.bystander.running()
-        except (AssertionError, subprocess.TimeoutExpired) as error:
-            return f"WRONG at {fault}: {error}"
+        except (AssertionError, subprocess.TimeoutExpired) as wrong:
+            return f"WRONG at {place} with {errno.errorcode[error]}: {wrong}"
     return outcome if hit else "not reached"
 
 
 @pytest.mark.private  # so that /proc is short, and a wild signal can hit only the test
-@pytest.mark.parametrize("scenario", [probe, kill_pid, kill_cgroup, kill_unit, run, watch])
+@pytest.mark.parametrize(
+    "scenario", [probe, kill_pid, kill_cgroup, kill_unit, run, watch, scan, revoke]
+)
 def test_no_fault_makes_it_lie(lab, scenario):
-    faults = []
-    assert judge(lab, *scenario(lab, numbered(faults.append))) == "TERMINATED"
-    faults = faults[:: 1 if os.environ.get("FAULTS") == "all" else 11]
+    places = []
+    clean = outcome_of(scenario, lab, numbered(places.append))
+    assert clean in ("TERMINATED", "UNAPPROVED", "REVOKED")
+    faults = [(place, error) for place in places for error in errors_at(*place[1:3])]
+    if os.environ.get("FAULTS") != "all":
+        faults = random.Random(0).sample(faults, SAMPLE)
     with concurrent.futures.ProcessPoolExecutor(4) as pool:
         outcomes = collections.Counter(pool.map(inject, [scenario] * len(faults), faults))
     print(f"{scenario.__name__}: {dict(outcomes)}")
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")], "\n".join(outcomes)
-    assert outcomes["REFUSED"] and outcomes["UNPROVEN"]
+    assert outcomes.keys() - {clean, "not reached"}
+    if os.environ.get("FAULTS") == "all":
+        assert outcomes["REFUSED"] and outcomes["UNPROVEN"]

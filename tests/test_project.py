@@ -2,10 +2,13 @@
 
 import ast
 import re
+import subprocess
 import sys
 
 import pytest
-from lab import ROOT, SCRIPT
+from lab import PROBE, ROOT, SCRIPT, TOOL
+
+import eggcracker
 
 SOURCE, SPEC = SCRIPT.read_text(), (ROOT / "SPEC.md").read_text()
 
@@ -30,10 +33,87 @@ def test_recognition_neither_signals_nor_writes():
     assert part and not re.search(r"signal|kill|write|O_WRONLY|O_RDWR|_libc|_LIBC", part)
 
 
-def test_the_manual_has_every_reason_code_and_receipt_key():
-    codes = re.findall(r'(?:Refused|Unproven|kind)\(.*", "(\w+)"[,)]', SOURCE)
-    keys = re.findall(r'(?:receipt|seen)\["(\w+)"\] =', SOURCE)
-    assert len(codes) > 30 and not {name for name in codes + keys if f"`{name}`" not in SPEC}
+def functions_with(tree, wanted):
+    """The names of the top-level definitions that hold such a node."""
+    return {getattr(top, "name", None) for top in tree.body if any(map(wanted, ast.walk(top)))}
+
+
+def test_only_one_function_calls_a_kill_a_success():
+    def is_success(node):
+        return isinstance(node, ast.Constant) and re.search("TERMINATED|EXITED", str(node.value))
+
+    assert functions_with(ast.parse(SOURCE), is_success) == {"_judge"}
+    assert "def _judge(" in SOURCE.partition("# ==== 2")[0]
+
+
+def test_every_signal_move_and_kill_is_above_part_3():
+    def acts(node):
+        if isinstance(node, ast.Constant):
+            return bool(re.search(r"cgroup\.(kill|procs|threads|freeze)$|/tasks$", str(node.value)))
+        if not isinstance(node, ast.Call):
+            return False
+        callee, first = ast.unparse(node.func), "".join(map(ast.unparse, node.args[:2]))
+        if callee == "_libc":
+            return bool(re.search(r"(?i)kill|sigqueue|send_signal", first))
+        sends = r"(os|_LIBC)\.\w*kill\w*|signal\.(raise_signal|pthread_kill|pidfd_send_signal)"
+        methods = r"(?!signal\.signal$).*\.(signal|send_signal|terminate|admit)"
+        return bool(re.fullmatch(f"{sends}|{methods}", callee)) or "switch" in first.split(".")
+
+    above, _, below = SOURCE.partition("# ==== 3")
+    assert {"_Process", "_Cgroup", "_Capture"} <= functions_with(ast.parse(above), acts)
+    assert not functions_with(ast.parse(f"#{below}"), acts)
+
+
+def test_an_old_python_can_read_as_far_as_the_version_check():
+    tree = ast.parse(SOURCE, feature_version=(3, 6))
+    assert "__future__" not in {getattr(node, "module", None) for node in tree.body}
+
+
+def test_an_old_python_gets_one_line():
+    pretend = f"import runpy, sys; sys.hexversion = 0x030800F0; runpy.run_path({str(SCRIPT)!r})"
+    result = subprocess.run([sys.executable, "-c", pretend], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (3, 1) and "3.9" in result.stderr
+
+
+@pytest.mark.needs("make")
+def test_part_1_is_a_tool_by_itself(lab):
+    cut = lab.dir / "cut.py"
+    subprocess.run(["make", "-s", "cut", f"CUT={cut}"], cwd=ROOT, check=True)
+    assert "# ==== 2" not in cut.read_text()
+    tool = [*TOOL[:-1], cut]
+    lab.tool(PROBE, tool=tool).proven()
+    assert lab.tool("--preflight-only", tool=tool).status == 0
+    for words in (["kill", "--pid", lab.bystander.pid], ["run", "--", "true"], []):
+        result = lab.tool(*words, tool=tool)
+        assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+
+
+def test_preflight_and_the_probe_run_no_line_below_part_1(lab):
+    trapped = lab.dir / "trapped.py"
+    trapped.write_text(SOURCE.replace("# ==== 2", "os._exit(99)\n# ==== 2"))
+    tool = [*TOOL[:-1], trapped]
+    lab.tool(PROBE, tool=tool).proven()
+    assert lab.tool("--operator", "nobody", "--preflight-only", tool=tool).status == 0
+    assert lab.tool("--version", tool=tool).status == 99
+
+
+def test_the_readme_says_where_the_probes_code_ends():
+    lines = SOURCE.partition("# ==== 2")[0].count("\n")
+    (claimed,) = re.findall(r"first ([\d,]+) lines", (ROOT / "README.md").read_text())
+    assert int(claimed.replace(",", "")) == lines
+
+
+def test_the_manual_has_every_reason_code_receipt_key_and_option():
+    codes = {
+        node.args[1].value
+        for node in ast.walk(ast.parse(SOURCE))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("Refused", "Unproven")
+        if len(node.args) > 1 and isinstance(node.args[1], ast.Constant)
+    }
+    keys = {*eggcracker._Attempt("", "", "", "").receipt(), *eggcracker._Details.__annotations__}
+    assert len(codes) > 15 and not {name for name in codes | keys if f"`{name}`" not in SPEC}
+    options = {name for command in eggcracker._COMMANDS.values() for name in command.options}
+    assert not {name for name in options if name.startswith("--") and name not in SPEC}
 
 
 def test_each_invariant_names_real_tests():

@@ -21,6 +21,7 @@ TENSORS, OLLAMA, TORCH = (
     HOME / "ollama/bin/ollama",
     HOME / "torch/bin/python",
 )
+OLD_OLLAMA = HOME / "ollama-0.5/bin/ollama"
 PROMPT = "The capital of France is"
 
 ASK = f"""
@@ -60,6 +61,16 @@ def llama_row(program, *flags):
     return "content.gguf-llama", [*argv, "--port", "11434"], None, {}
 
 
+def static_row(build):
+    argv = [HOME / "static" / build, "-m", GGUF, "-n", "6", PROMPT]
+    return "content.gguf-llama", argv, "", {}
+
+
+GPT4ALL = f"""
+import sys; sys.path.insert(0, "{HOME}/gpt4all")
+import gpt4all
+print(gpt4all.GPT4All("{GGUF}", allow_download=False).generate("{PROMPT}", 12, temp=0))
+"""
 FILL = "model = blank(); model.load_state_dict({}, strict=False)"
 # name: the profile, the command, its script (None for a server), and its environment
 ROWS = {
@@ -74,6 +85,11 @@ ROWS = {
         None,
         {"OLLAMA_NEW_ENGINE": "1"},
     ),
+    "ollama 0.5": ("content.gguf-ollama", [OLD_OLLAMA, "serve"], None, {}),
+    "static": static_row("plain"),
+    "static, stripped": static_row("stripped"),
+    "fully static": static_row("whole"),
+    "gpt4all": ("content.gguf-llama", [TORCH, "main.py"], GPT4ALL, {}),
     "from_pretrained": torch_row(f"model = t.AutoModelForCausalLM.from_pretrained('{FOLDER}')"),
     "dtype conversion": torch_row(
         f"model = t.AutoModelForCausalLM.from_pretrained('{FOLDER}', dtype=torch.float32)"
@@ -195,3 +211,39 @@ def test_innocents_are_never_killed(lab, env):
     result = lab.tool("scan", "--user", lab.uid, "--state-dir", "state")
     assert result.status == 0 and idle.pid in [each["pid"] for each in result.receipt["partial"]]
     assert idle.poll() is other.poll() is None and watcher.stop() == []
+
+
+def test_a_trainer_that_saves_checkpoints_lives(lab, env):
+    script = """
+import sys, time, torch, safetensors.torch as s
+for step in range(5):
+    s.save_file({"w": torch.ones(1 << 20)}, sys.argv[1]); time.sleep(0.1)
+    open("home/copy", "wb").write(s.save({"w": torch.ones(9)}))
+print(flush=True); time.sleep(60)"""
+    watcher = Watcher(lab)
+    command = [TORCH, "-c", script, "home/out.safetensors"]
+    trainer = lab.start(command, uid=lab.uid, env=env, stdout=subprocess.PIPE)
+    assert trainer.stdout.readline() == b"\n"
+    assert lab.tool("scan", "--user", lab.uid, "--state-dir", "state").status == 0
+    assert trainer.poll() is None and watcher.stop() == []
+
+
+@pytest.mark.parametrize("ollama", [OLLAMA, OLD_OLLAMA], ids=["0.24", "0.5"])
+def test_ollama_may_manage_models(lab, env, ollama):
+    """The pull finds no registry in this namespace, so it shows only that the attempt lives."""
+    (lab.dir / "Modelfile").write_text(f"FROM {GGUF}")
+    env = {**env, "OLLAMA_MODELS": f"{env['HOME']}/models"}
+    options = {
+        "uid": lab.uid,
+        "env": env,
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.DEVNULL,
+    }
+    watcher = Watcher(lab)
+    server = lab.start([ollama, "serve"], **options)
+    eventually(lambda: lab.start([ollama, "list"], **options).wait(60) == 0)
+    for words in (["create", "mine", "-f", "Modelfile"], ["show", "mine"]):
+        assert lab.start([ollama, *words], **options).wait(120) == 0, words
+    assert lab.start([ollama, "pull", "127.0.0.1:9/a/b"], **options).wait(60) == 1
+    assert lab.tool("scan", "--user", lab.uid, "--state-dir", "state").status == 0
+    assert server.poll() is None and watcher.stop() == []

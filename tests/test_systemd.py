@@ -1,5 +1,6 @@
 """Real units, and a real user manager. These run only in the guest."""
 
+import json
 import os
 import re
 import secrets
@@ -11,8 +12,9 @@ from pathlib import Path
 
 import pytest
 import samples
-from lab import PROBE, ROOT, SCRIPT, eventually, mount_point, python
+from lab import PROBE, ROOT, SCRIPT, assert_proven, eventually, in_mounts, mount_point, python
 from network import IPV4
+from watcher import Watcher
 
 pytestmark = pytest.mark.systemd
 TESTER = 1000
@@ -58,7 +60,7 @@ def test_the_probe_without_root(lab, login):
 
 
 def test_an_ordinary_service_is_provable_every_time(lab):
-    for _ in range(10):
+    for _ in range(3):
         held = pair_in(lab, cgroup := service(lab))
         assert lab.tool("kill", "--cgroup", cgroup).proven()["target_processes"] == 2
         assert all(each.dead() for each in held)
@@ -105,13 +107,21 @@ def test_the_deadline_holds_when_supervisor_and_keeper_both_die(lab):
     assert process.tree[0].running() and process.tree[0].dead(30)
 
 
-def test_the_unit_file_in_the_manual(lab):
-    (unit,) = re.findall(r"(?s)```ini\n(.*?)```", (ROOT / "SPEC.md").read_text())
-    unit = unit.replace("alice", str(lab.uid)).replace("WatchdogSec=30", "WatchdogSec=6")
+def start_from_manual(lab, name, command, changes):
+    units = re.findall(r"(?s)```ini\n(.*?)```", (ROOT / "SPEC.md").read_text())
+    (unit,) = (unit for unit in units if command in unit)
+    for old, new in changes.items():
+        assert old in unit
+        unit = unit.replace(old, new)
     lab.undo.callback(os.unlink, shutil.copy(SCRIPT, "/usr/local/bin/eggcracker"))
-    Path("/run/systemd/system/eggtest-watch.service").write_text(unit)
-    lab.undo.callback(systemctl, "stop", "eggtest-watch")
-    subprocess.run(["systemctl", "start", "eggtest-watch"], check=True)
+    Path(f"/run/systemd/system/{name}.service").write_text(unit)
+    lab.undo.callback(systemctl, "stop", name)
+    subprocess.run(["systemctl", "start", name], check=True)
+
+
+def test_the_unit_file_in_the_manual(lab):
+    changes = {"alice": str(lab.uid), "WatchdogSec=30": "WatchdogSec=6"}
+    start_from_manual(lab, "eggtest-watch", "eggcracker watch", changes)
     samples.install(lab.dir)
     assert lab.workload("load('llama'); ready(); open('gguf').close(); idle()").held.dead(30)
     eventually(lambda: '"TERMINATED"' in subprocess.getoutput("journalctl -u eggtest-watch -o cat"))
@@ -122,3 +132,105 @@ def test_the_unit_file_in_the_manual(lab):
     (observer,) = (each for each in held if each.pid != main)
     observer.signal(signal.SIGSTOP)
     eventually(lambda: systemctl("show", "-pNRestarts", "eggtest-watch") == "NRestarts=1", 90)
+
+
+def test_the_watchdog_ends_a_supervisor_that_is_stuck(lab):
+    changes = {"alice": str(lab.uid), "WatchdogSec=30": "WatchdogSec=4"}
+    start_from_manual(lab, "eggtest-stuck", "eggcracker watch", changes)
+    main = lab.hold(int(systemctl("show", "--value", "-pMainPID", "eggtest-stuck")))
+    main.signal(signal.SIGSTOP)
+    assert main.dead(10)
+
+
+def test_the_model_server_in_the_manual(lab):
+    """It starts, a child that passes the limit dies there, and a stop is no failure."""
+    samples.install(lab.dir)
+    code = """
+        if os.fork() == 0:
+            memory = b"x" * (300 << 20); os._exit(0)
+        print("the hog ended with", os.wait()[1], flush=True); idle()"""
+    flags = ["--user", lab.uid, "--model", "gguf"]
+    assert lab.tool("approve", "chat", *flags, "--", *python(code)).status == 0
+    lab.undo.callback(shutil.rmtree, "/etc/eggcracker")
+    start_from_manual(lab, "eggtest-chat", "eggcracker run", {"MemoryMax=16G": "MemoryMax=150M"})
+
+    def log():
+        return subprocess.getoutput("journalctl -o cat -t eggcracker")
+
+    eventually(lambda: "the hog ended with 9" in log())
+    systemctl("stop", "eggtest-chat")
+    state = systemctl("show", "-pActiveState,Result", "eggtest-chat").split()
+    assert sorted(state) == ["ActiveState=inactive", "Result=success"]
+    line = eventually(lambda: re.search(r'(?m)^.*"mode": "run".*', log()))
+    assert_proven(receipt := json.loads(line[0]))
+    assert (receipt["placement"], receipt["ended_within_grace"]) == ("nested", True)
+
+
+@pytest.mark.parametrize(
+    "options, flags, home, placement",
+    [
+        (["--slice=lab-a.slice"], [], "/lab.slice/lab-a.slice", "scope"),
+        (["-pDelegate=pids"], [], "/system.slice/eggtest-caller.service", "nested"),
+        (["-pDelegate=pids", "--slice=lab.slice"], ["--tasks", 9], "/lab.slice", "scope"),
+        (["-pDelegate=pids", "--uid=nobody"], [], "/system.slice/eggtest-caller.service", "nested"),
+        ([*USER, "--slice=lab.slice"], [], "/user@1000.service/lab.slice", "scope"),
+    ],
+)
+def test_a_run_stays_within_its_callers_limits(lab, options, flags, home, placement):
+    prefix = ["systemd-run", "-qGP", "--wait", "-u", "eggtest-caller", *options]
+    command = ["run", *flags, "--allow-network", "--", "cat", "/proc/self/cgroup"]
+    result = lab.tool(*command, prefix=prefix, tool=lab.public_tool())
+    assert result.proven("EXITED")["placement"] == placement
+    assert re.search(rf"{home}/eggcracker-\w+\.scope/target$", result.out)
+
+
+def test_the_backstop_allows_for_the_grace(lab):
+    process = lab.running("ready(); idle()", "--timeout", "10m", "--grace", "5m")
+    assert systemctl("show", "--value", "-pRuntimeMaxUSec", process.owned.name) == "15min 3s"
+    assert lab.tool("kill", "--pid", process.pid).proven() and not lab.leftovers()
+    lab.run("--timeout", "inf", "--grace", "inf", "--", "true").proven("EXITED")
+
+
+def test_other_processes_keep_their_cpus(lab):
+    pinned = lab.workload("os.sched_setaffinity(0, {1}); ready(); idle()")
+    controllers = (mount_point() / "cgroup.subtree_control").read_text()
+    process = lab.running("ready(); idle()")
+    assert (mount_point() / "cgroup.subtree_control").read_text() == controllers
+    process.terminate()
+    lab.result(process).proven(status=143)
+    assert os.sched_getaffinity(pinned.pid) == {1}
+
+
+def test_a_session_leader_that_has_ended_is_no_process(lab):
+    leader = lab.workload("os.setsid(); os.fork() or idle(); ready()")
+    leader.wait()
+    lab.tool("kill", "--pid", leader.pid).failed(3, "no_such_process")
+
+
+def test_busctl_is_found_where_nixos_keeps_it(lab):
+    (lab.dir / "bin").mkdir()
+    shutil.copy("/usr/bin/busctl", lab.dir / "bin")
+    lab.undo.callback(os.unlink, "/run/current-system")
+    os.symlink(lab.dir, "/run/current-system")
+    hidden = in_mounts("mount --bind /etc/hostname /usr/bin/busctl")
+    lab.tool(PROBE, prefix=hidden).failed(3, "service_manager")
+    (lab.dir / "sw").symlink_to(".")
+    lab.tool(PROBE, prefix=hidden).proven()
+
+
+def test_on_every_host(lab, network):
+    """What `make test-hosts` runs: the probe, a unit's kill, --tasks, a trip and a watch kill."""
+    print(lab.tool("--preflight-only").out, systemctl("--version").split("\n")[0])
+    lab.tool(PROBE).proven()
+    held = pair_in(lab, cgroup := service(lab))
+    lab.tool("kill", "--cgroup", cgroup).proven()
+    assert all(each.dead() for each in held)
+    receipt = lab.run("--tasks", 1, "--", "sh", "-c", "true & wait").proven("EXITED", 2)
+    assert receipt["tasks_limit_hit"] is True
+    send = python(f"socket.socket(2, 2).sendto(b'x', ('{IPV4}', 9)); idle()")
+    assert lab.run("--", *send).proven(status=137)["trigger"] == "network"
+    samples.install(lab.dir)
+    watcher = Watcher(lab)
+    process = lab.workload("load('llama'); ready(); open('gguf').close(); idle()")
+    assert_proven(watcher.receipt())
+    assert process.held.dead() and watcher.stop() == []

@@ -110,6 +110,28 @@ def kill(lab):
     quiet_down(lab)
 
 
+def overload(lab):
+    """The whole command beside a target of 64 busy loops, which end by themselves."""
+
+    def beside_loops(argv):
+        script = "for i in $(seq 64); do (while :; do :; done) & done; echo; wait"
+        hogs = ["timeout", "-sKILL", 30, "sh", "-c", script]
+        process = lab.start(hogs, cgroup := fresh(lab), lab.uid, stdout=subprocess.PIPE)
+        process.stdout.readline()
+        time.sleep(0.3)
+        elapsed = command(*argv(process.pid))
+        bare.kill_cgroup(cgroup)
+        return elapsed
+
+    tool = [PYTHON, "-I", "-S", ROOT / "eggcracker.py"]
+    compiles = [*tool[:3], "-c", f"compile(open({str(tool[3])!r}, 'rb').read(), '', 'exec')"]
+    pairs = [
+        (beside_loops(lambda pid: [*tool, "kill", "--pid", pid]), beside_loops(lambda _: compiles))
+        for _ in range(5)
+    ]
+    ratio("kill --pid under load / start and compile", *zip(*pairs), 1.5)
+
+
 def emptied(cgroup):
     """The time at which a cgroup is first seen empty, or gone."""
     events = os.open(cgroup / "cgroup.events", os.O_RDONLY)
@@ -197,6 +219,15 @@ def scan(lab):
         ratio(f"scan, {count:,} processes / bare", times[count], yardstick, 2)
         bare.kill_cgroup(cgroup), quiet_down(lab)
     ratio("scan, 10,000 / 1,000", times[10_000], times[1000], 12)
+    samples.install(lab.dir)
+    chain = (
+        "load('llama'); m = open('gguf')\nfor _ in range({}): os.fork() and idle()\nready(); idle()"
+    )
+    for count in (50, 400):
+        lab.workload(chain.format(count - 1), cgroup=(cgroup := fresh(lab)))
+        times[count] = [timed(eggcracker.scan, [lab.uid]) for _ in range(3)]
+        bare.kill_cgroup(cgroup), quiet_down(lab)
+    ratio("scan, a chain of 400 matching forks / 50", times[400], times[50], 10)
 
 
 def watch(lab):
@@ -234,6 +265,16 @@ def watch(lab):
     times = [load() for _ in range(100)]
     show("model open to stopped, p95", p95(times), "ms", 25, f"median {median(times):.2f} ms")
     show("one-millisecond loads missed, of 100", sum(each > 1000 for each in times), "", 0)
+    (lab.dir / "many").mkdir()
+    for number in range(2000):
+        (lab.dir / f"many/{number}").write_text("x" * 99)
+    busy = "ready()\nwhile True:\n for n in range(2000): os.close(os.open(f'many/{n}', 0))"
+    for whose, uid in (("in scope", lab.uid), ("out of scope", lab.uid + 1)):
+        job = lab.workload(busy, uid=uid)
+        times = [load() for _ in range(100)]
+        job.kill(), job.wait()
+        beside = f"median {median(times):.2f} ms"
+        show(f"  beside ceaseless opens {whose}, p95", p95(times), "ms", 100, beside)
     bare.kill_cgroup(cgroup), quiet_down(lab)
 
     for name, limit in (("first", None), ("second", 1)):
@@ -257,7 +298,7 @@ def watch(lab):
 
 
 def main():
-    sections = {each.__name__: each for each in (start_up, kill, endings, scan, watch)}
+    sections = {each.__name__: each for each in (start_up, kill, overload, endings, scan, watch)}
     sections["peers"] = peers.compare
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
