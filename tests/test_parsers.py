@@ -6,7 +6,19 @@ import shutil
 import subprocess
 
 import pytest
-from samples import FILES, LLAMA, TENSOR, TORCH, VLLM, elf, gguf, safetensors
+from samples import (
+    FILES,
+    LLAMA,
+    LLAMA_TEXT,
+    OLLAMA_TEXT,
+    TENSOR,
+    TORCH,
+    VLLM,
+    elf,
+    gguf,
+    safetensors,
+    static_elf,
+)
 
 import eggcracker
 
@@ -56,6 +68,16 @@ def test_models(parse, name):
         (elf(TORCH), {"pytorch"}),
         (FILES["ollama"], {"ollama"}),
         (FILES["vllm"], {"vllm"}),
+        (FILES["llama-2024"], {"llama"}),
+        (FILES["llama-stripped"], {"llama"}),
+        (FILES["llama-static"], {"llama"}),
+        (FILES["ollama-whole"], {"ollama"}),
+        (FILES["ollama-later"], {"ollama-server"}),
+        (elf(needs="libtorch.so", data=VLLM + bytes(5 << 20)), {"vllm"}),
+        (static_elf(b"GGML_ASSERT"), set()),
+        (static_elf(b"%s.attention.head_count_kv"), set()),
+        (static_elf(b"path\texample.com/chat\ndep\tgithub.com/ollama/ollama\tv0.5.0\n"), set()),
+        (b"#!/bin/sh\n" + LLAMA_TEXT + OLLAMA_TEXT, set()),
         (elf(imports=LLAMA), set()),
         (elf(LLAMA[:1]), set()),
         (elf([f"{name}_ex" for name in LLAMA]), set()),
@@ -78,18 +100,43 @@ def test_a_stripped_library_from_a_real_linker(tmp_path):
     assert eggcracker._examine(str(tmp_path / "x"), eggcracker._runtimes_in) == {"llama"}
 
 
+def mutated(rng, original):
+    content = bytearray(original)
+    for _ in range(rng.randint(1, 4)):
+        noise = rng.choice([rng.randbytes(1), rng.randbytes(8), b"\xff" * 8, bytes(4)])
+        at = rng.randrange(len(content))
+        content[at : at + len(noise)] = noise
+    return content[: rng.choice([None, None, None, rng.randrange(len(content))])]
+
+
+# None is within a few bytes of a runtime, as one that imports every name of a build would be.
+NO_RUNTIMES = {
+    "plain": elf(["hello"]),
+    "half of llama": elf(LLAMA[:1], data=b"GGML_ASSERT"),
+    "torch extension": elf(["hello"], needs="libtorch.so", data=b"silu_and_mul(Tensor"),
+    "static": static_elf(b"hello"),
+}
+
+
+@pytest.mark.parametrize("name", NO_RUNTIMES)
+def test_damage_never_makes_a_library_a_runtime(name):
+    original, rng = NO_RUNTIMES[name], random.Random(name)
+    variants = [mutated(rng, original) for _ in range(500)]
+    for at in range(len(original)):
+        variants += [original[:at] + byte + original[at + 1 :] for byte in (b"\0", b"\xff")]
+    with open(os.memfd_create("library"), "wb") as file:
+        for content in variants:
+            file.truncate(os.pwrite(file.fileno(), content, 0))
+            assert eggcracker._runtimes_in(file.fileno()) == set(), content.hex()
+
+
 @pytest.mark.parametrize("name", ["llama", "vllm", "gguf", "tensors"])
 def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
     sizes, pread, rng = [], os.pread, random.Random(name)
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
     outcomes = set()
     for _ in range(600):
-        content = bytearray(FILES[name])
-        for _ in range(rng.randint(1, 4)):
-            noise = rng.choice([rng.randbytes(1), rng.randbytes(8), b"\xff" * 8, bytes(4)])
-            at = rng.randrange(len(content))
-            content[at : at + len(noise)] = noise
-        content = content[: rng.choice([None, None, None, rng.randrange(len(content))])]
+        content = mutated(rng, FILES[name])
         sizes.clear()
         model = parse(eggcracker._model_format, content)
         runtimes = parse(eggcracker._runtimes_in, content)

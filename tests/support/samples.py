@@ -4,6 +4,9 @@ import json
 import struct
 
 LLAMA = ["llama_decode", "llama_model_load_from_file"]
+LLAMA_2024 = ["llama_decode", "llama_load_model_from_file"]
+LLAMA_TEXT = b"%s.attention.head_count_kv\0GGML_ASSERT(%s) failed\0"
+OLLAMA_TEXT = b"path\tgithub.com/ollama/ollama\nmod\tgithub.com/ollama/ollama\t(devel)\t\n"
 TORCH = ["_ZN2at4_ops6matmul4callERKNS_6TensorES4_"]
 VLLM = b"silu_and_mul(Tensor! out) fused_add_rms_norm(Tensor! input)"
 TENSOR = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
@@ -54,10 +57,25 @@ def elf(defines=(), imports=(), needs="libc.so.6", data=b""):
     return header + dynamic + table + symbols + strings + data
 
 
+def static_elf(data):
+    """A fully static, stripped executable: segments of headers, code and constants, no more."""
+    header = struct.pack(
+        "<16sHHI3QI6H", b"\x7fELF\2\1\1", 2, 62, 1, 0, 64, 0, 0, 64, 56, 3, 0, 0, 0
+    )
+    for flags, at, size in ((4, 0, 256), (5, 256, 256), (4, 512, len(data))):
+        header += struct.pack("<II6Q", 1, flags, at, 0x400000 + at, 0, size, size, 1)
+    return header.ljust(512, b"\0") + data
+
+
 FILES = {
     "llama": elf(LLAMA),
+    "llama-2024": elf(LLAMA_2024),
+    "llama-stripped": elf(data=LLAMA_TEXT),
+    "llama-static": static_elf(LLAMA_TEXT),
     "ggml": elf(["ggml_graph_compute"]),
     "ollama": elf(["llamaLog"]),
+    "ollama-whole": elf(["llamaLog"], data=LLAMA_TEXT + OLLAMA_TEXT),  # with ggml inside
+    "ollama-later": elf(data=OLLAMA_TEXT),  # which starts llama-server
     "torch": elf(TORCH),
     "vllm": elf(needs="libtorch.so", data=VLLM),
     "client": elf(imports=LLAMA),

@@ -1,39 +1,85 @@
-"""A FUSE filesystem whose one file opens, and then never answers a read or a flush.
+"""A FUSE filesystem with one file, under any name. By default it never answers a read or a flush.
 
-Usage: stalled_fs.py MOUNT_POINT. Killing it releases whatever waits on it.
+SIGUSR1 makes it answer all that it has held back, and all that follows. Killing it releases
+whatever waits on it.
 """
 
+import argparse
 import ctypes
+import errno
 import os
 import signal
 import struct
-import sys
+from pathlib import Path
 
-LOOKUP, FORGET, GETATTR, OPEN, READ, FLUSH, INIT, INTERRUPT = 1, 2, 3, 14, 15, 25, 26, 36
+LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, FLUSH = 1, 2, 3, 14, 15, 17, 25
+INIT, INTERRUPT, BATCH_FORGET = 26, 36, 42
+HEADER = struct.Struct("4xIQQI12x")  # fuse_in_header: operation, key, node and uid
+EXTENT = struct.Struct("8xQI")  # fuse_read_in: offset and size
+STALLS = {
+    "reads": lambda operation, uid, size: operation in (READ, FLUSH),
+    "long-reads": lambda operation, uid, size: size >= 4096,  # so a header can still be read
+    "roots-opens": lambda operation, uid, size: operation == OPEN and uid == 0,
+    "everything": lambda operation, uid, size: operation != INIT,
+    "nothing": lambda operation, uid, size: False,
+}
 
 
-def attributes(node):
+def attributes(node, size):
     mode = 0o40755 if node == 1 else 0o100644
-    return struct.pack("6Q10I", node, 4096, 8, 0, 0, 0, 0, 0, 0, mode, 1, 0, 0, 0, 4096, 0)
+    return struct.pack("6Q10I", node, size, 8, 0, 0, 0, 0, 0, 0, mode, 1, 0, 0, 0, 4096, 0)
+
+
+def answer(device, request, content):
+    operation, key, node, _ = HEADER.unpack_from(request)
+    body = {
+        INIT: struct.pack("4I2HI40x", 7, 31, 0, 0, 1, 1, 4096),
+        LOOKUP: struct.pack("4Q8x", 2, 0, 60, 60) + attributes(2, len(content)),
+        GETATTR: struct.pack("Q8x", 60) + attributes(node, len(content)),
+        OPEN: struct.pack("QI4x", 0, 3),  # FOPEN_DIRECT_IO | FOPEN_KEEP_CACHE
+        STATFS: bytes(80),
+    }.get(operation)
+    if operation == READ:
+        offset, size = EXTENT.unpack_from(request, HEADER.size)
+        body = content[offset : offset + size]
+    error, body = (-errno.ENOSYS, b"") if body is None else (0, body)
+    os.write(device, struct.pack("IiQ", 16 + len(body), error, key) + body)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("point")
+    parser.add_argument("--file", type=Path, help="serve this content, and not zeros")
+    parser.add_argument("--stall", choices=STALLS, default="reads")
+    parser.add_argument("--owner", type=int, help="let only this user in, and not even root")
+    given = parser.parse_args()
+    content = given.file.read_bytes() if given.file else bytes(4096)
+    held = []
+
+    def recover(*_):
+        given.stall = "nothing"
+        while held:
+            answer(device, held.pop(0), content)
+
     signal.alarm(120)
+    signal.signal(signal.SIGUSR1, recover)
     device = os.open("/dev/fuse", os.O_RDWR)
-    options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other".encode()
-    assert ctypes.CDLL(None).mount(b"stalled", os.fsencode(sys.argv[1]), b"fuse", 0, options) == 0
+    owner = given.owner or 0
+    options = f"fd={device},rootmode=40000,user_id={owner},group_id={owner}"
+    options += "" if owner else ",allow_other"
+    point = os.fsencode(given.point)
+    assert ctypes.CDLL(None).mount(b"stalled", point, b"fuse", 0, options.encode()) == 0
     print("ready", flush=True)
     while True:
-        operation, key, node = struct.unpack_from("4xIQQ", os.read(device, 1 << 20))
-        if operation in (READ, FLUSH, FORGET, INTERRUPT):
+        request = os.read(device, 1 << 20)
+        operation, _, _, uid = HEADER.unpack_from(request)
+        if operation in (FORGET, INTERRUPT, BATCH_FORGET):
             continue
-        body = {
-            INIT: struct.pack("4I2HI40x", 7, 31, 0, 0, 1, 1, 4096),
-            LOOKUP: struct.pack("4Q8x", 2, 0, 60, 60) + attributes(2),
-            GETATTR: struct.pack("Q8x", 60) + attributes(node),
-            OPEN: struct.pack("QI4x", 0, 3),  # FOPEN_DIRECT_IO | FOPEN_KEEP_CACHE
-        }.get(operation, b"")
-        os.write(device, struct.pack("IiQ", 16 + len(body), 0 if body else -38, key) + body)
+        _, size = EXTENT.unpack_from(request, HEADER.size) if operation == READ else (0, 0)
+        if STALLS[given.stall](operation, uid, size):
+            held.append(request)
+        else:
+            answer(device, request, content)
 
 
 main()

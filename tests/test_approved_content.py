@@ -1,0 +1,257 @@
+"""An approval is of a model's content, and is typed once."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import samples
+from lab import PRELUDE, PYTHON, eventually, remove_cgroup
+from test_coverage import Mounts, observer_of
+from test_loads import OBEY, caught_up, do, puppet, scan, send, spared
+from test_stalls import bytes_read
+from watcher import Watcher
+
+STATE = ["--state-dir", "state"]
+SERVER = [PYTHON, "-I", "-S", "server.py"]
+SIZE = 8 << 20
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+    (lab.dir / "server.py").write_text(f"{PRELUDE}\nload('llama')\n{OBEY}")
+    (lab.dir / "server.py").chmod(0o644)
+    yield
+    for process in lab.children[1:]:  # all but the bystander, so that the runs leave no cgroup
+        process.terminate()
+
+
+def approve(lab, *flags, model="gguf", command=SERVER, user=None):
+    words = ["approve", "chat", "--user", user or lab.uid, "--model", model, *STATE, *flags]
+    return lab.tool(*words, "--", *command)
+
+
+def launch(lab, *flags):
+    """Start a puppet under `run`, and hold it. Its `pid` stays the supervisor's."""
+    process = lab.launch("run", *STATE, *flags, stdin=subprocess.PIPE, cgroup=lab.work)
+    assert process.stdout.readline() == "ready\n", lab.result(process)
+    send(process, "print(os.getpid())")
+    process.held = lab.hold(int(process.stdout.readline()))
+    assert process.stdout.readline() == "ready\n"
+    return process
+
+
+def serve(lab, **approval):
+    assert approve(lab, **approval).status == 0
+    return launch(lab, "--approval", "chat")
+
+
+def is_approved(lab):
+    """Unlike `watch`, `scan` says when it has finished hashing."""
+    return [match["approved"] for match in scan(lab).receipt["matches"]] == [True]
+
+
+def dies(lab, watcher, process, line):
+    send(process, line)
+    receipt = watcher.receipt()
+    assert (receipt["result"], receipt["evidence"]["pid"]) == ("TERMINATED", process.held.pid)
+    assert process.held.dead() and lab.result(process).status == 137
+    return receipt["evidence"]
+
+
+def test_the_same_content_lives_and_changed_content_dies(lab):
+    watcher, process, model = Watcher(lab), serve(lab), lab.dir / "gguf"
+    copy = shutil.copy(model, lab.dir / "copy")
+    for change in (model.touch, lambda: model.chmod(0o444), lambda: os.link(model, f"{model}3")):
+        change()
+        do(process, "open('gguf').close()")
+        caught_up(lab, process)
+    do(process, "open('copy').close(); m = open('gguf'), open('copy')")
+    assert is_approved(lab) and spared(lab, watcher, process)
+    do(process, "del m")
+    copy.write_bytes(samples.gguf()[:-1] + b"!")
+    evidence = dies(lab, watcher, process, "open('copy').close()")
+    assert evidence["model_path"] == str(copy)
+    assert "chat does not cover this model's content" in evidence["why_unapproved"]
+
+
+def test_an_approved_model_shelters_no_other_that_is_open_beside_it(lab):
+    watcher, process = Watcher(lab), serve(lab)
+    (lab.dir / "gguf").touch()
+    evidence = dies(lab, watcher, process, "m = open('gguf'), open('gguf2')")
+    assert evidence["model_path"] == str(lab.dir / "gguf2")
+
+
+def test_an_approved_model_on_an_overlay(lab):
+    mounts = Mounts(lab)
+    samples.install(lower := mounts.mount("lower", "tmpfs"))
+    model = mounts.overlay(lower) / "gguf"
+    watcher, process = Watcher(lab), serve(lab, model=model)
+    do(process, f"open('{model}').close(); load('{model}', mmap.PROT_READ)")
+    assert is_approved(lab) and spared(lab, watcher, process)
+    model.write_bytes(samples.gguf()[:-1] + b"!")
+    assert "chat" in dies(lab, watcher, process, f"open('{model}').close()")["why_unapproved"]
+
+
+@pytest.mark.parametrize("openers", ["in turn", "at once"])
+def test_a_touched_model_is_hashed_once(lab, openers):
+    os.truncate(lab.dir / "gguf", SIZE)
+    watcher, process = Watcher(lab), serve(lab)
+    observer = observer_of(lab, watcher)
+    (lab.dir / "gguf").touch()
+    before = bytes_read(observer)
+    if openers == "at once":  # as the workers of one server do
+        worker = "os.fork() or (os.read(out, 1), open('gguf').close(), idle())"
+        do(process, f"out, into = os.pipe(); [{worker} for _ in range(4)]")
+        do(process, "os.write(into, bytes(4))")
+    for _ in range(4):
+        do(process, "open('gguf').close()")
+        caught_up(lab, process)
+    eventually(lambda: bytes_read(observer) - before >= SIZE)
+    assert spared(lab, watcher, process) and bytes_read(observer) - before < 2 * SIZE
+
+
+def test_nothing_is_hashed_for_the_file_of_the_gate_or_without_an_approval(lab):
+    os.truncate(lab.dir / "gguf", SIZE)
+    shutil.copy(lab.dir / "gguf", lab.dir / "copy")
+    watcher, process = Watcher(lab), serve(lab)
+    observer = observer_of(lab, watcher)
+    before = bytes_read(observer)
+    do(process, "open('gguf').close()")
+    unnamed = launch(lab, "--user", lab.uid, "--", *SERVER)
+    evidence = dies(lab, watcher, unnamed, "open('copy').close()")
+    assert "not started by `run --approval`" in evidence["why_unapproved"]
+    assert spared(lab, watcher, process) and bytes_read(observer) - before < SIZE
+
+
+def test_the_hash_of_one_model_delays_no_other_kill(lab):
+    os.truncate(lab.dir / "gguf", 4096)
+    copy = Mounts(lab).fuse("--file", "gguf", "--stall", "long-reads").model
+    watcher, process = Watcher(lab), serve(lab)
+    do(process, f"open('{copy}').close()")
+    assert spared(lab, watcher, process)
+    evidence = dies(lab, watcher, process, "open('gguf2').close()")
+    assert evidence["model_path"] == str(lab.dir / "gguf2")
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_a_launch_with_no_command_takes_all_from_the_record(lab, online):
+    command = ["sh", "-c", 'echo "$(id -u) $A $(readlink /proc/self/ns/net)"']
+    assert approve(lab, "--env", "A=b", *["--allow-network"] * online, command=command).status == 0
+    result = lab.tool("run", "--approval", "chat", *STATE)
+    result.proven("EXITED")
+    uid, variable, network = result.out.split()
+    assert (int(uid), variable) == (lab.uid, "b")
+    assert (network == os.readlink("/proc/self/ns/net")) is online
+
+
+def test_whatever_is_given_must_still_match(lab):
+    assert approve(lab, "--env", "A=b", command=["echo", "ran"]).status == 0
+    run = ["run", "--approval", "chat", *STATE]
+    assert lab.tool(*run, "--user", lab.uid, "--env", "A=b").out == "ran\n"
+    for key, flags in [
+        ("uid", ["--user", lab.uid + 1]),
+        ("env", ["--env", "A=c"]),
+        ("env", ["--env", "B=b"]),
+        ("allow_network", ["--allow-network"]),
+    ]:
+        result = lab.tool(*run, *flags)
+        assert f": {key};" in result.failed(125, "approval")["reason"] and result.out == ""
+
+
+def test_a_folder_of_symlinks_as_in_a_hugging_face_cache(lab):
+    (snapshot := lab.dir / "snapshots/main").mkdir(parents=True)
+    (snapshot / "shards").mkdir()
+    links = {"a.gguf": "../../gguf", "shards/b": "../../../tensors", "config": "../../server.py"}
+    links.update(twice="a.gguf", dangling="../../missing", circle="..")
+    for name, target in links.items():
+        (snapshot / name).symlink_to(target)
+    record = approve(lab, model=snapshot, command=[*SERVER, snapshot / "a.gguf"]).receipt
+    assert sorted(record["binding"]["models"]) == [str(lab.dir / "gguf"), str(lab.dir / "tensors")]
+    watcher, process = Watcher(lab), launch(lab, "--approval", "chat")
+    do(process, f"open('{snapshot}/a.gguf').close()")
+    assert spared(lab, watcher, process)
+    (snapshot / "added").symlink_to("../../gguf2")
+    evidence = dies(lab, watcher, process, f"open('{snapshot}/added').close()")
+    assert evidence["model_path"] == str(lab.dir / "gguf2")
+
+
+def test_a_folder_without_models_is_refused(lab):
+    (lab.dir / "bare").mkdir()
+    (lab.dir / "bare/empty").symlink_to("../empty")
+    approve(lab, model="bare").failed(3, "bad_value")
+    (lab.dir / "bare/loop").symlink_to("loop")
+    approve(lab, model="bare").failed(3, "bad_value")
+    assert not (lab.dir / "state").exists()
+
+
+def test_root_is_told_why_it_cannot_be_approved(lab):
+    reason = approve(lab, user="root").failed(3, "replaceable")["reason"]
+    assert reason.startswith("root ") and reason.endswith("name another user")
+    assert not (lab.dir / "state").exists()
+
+
+# The record and the mark are spelt as release 1.0.0 wrote them. Every later release must take them.
+RECORD = """{
+  "format": 1,
+  "name": "chat",
+  "binding": {
+    "uid": %(uid)d,
+    "arguments": ["/bin/echo", "--config=server.py", "gguf"],
+    "env": {"A": "b"},
+    "allow_network": false,
+    "executable": {"%(echo)s": "%(echo_digest)s"},
+    "files": {"%(dir)s/server.py": "%(file_digest)s"},
+    "models": {"%(dir)s/gguf": "%(model_digest)s"}
+  },
+  "seal": "%(seal)s"
+}
+"""
+MARK = '{"path": "%s/state/chat.json", "name": "chat", "seal": "%s", "models": ["%d:%d:%d:%d"]}'
+
+
+def write_released_record(lab):
+    facts = {"uid": lab.uid, "dir": lab.dir, "echo": os.path.realpath("/bin/echo"), "seal": ""}
+    for key, path in (("echo", "/bin/echo"), ("file", "server.py"), ("model", "gguf")):
+        facts[f"{key}_digest"] = hashlib.sha256((lab.dir / path).read_bytes()).hexdigest()
+    binding = json.dumps(json.loads(RECORD % facts)["binding"], sort_keys=True)
+    facts["seal"] = hashlib.sha256(binding.encode()).hexdigest()
+    (lab.dir / "state").mkdir(0o700)
+    (lab.dir / "state/chat.json").write_text(RECORD % facts)
+    (lab.dir / "state/chat.json").chmod(0o600)
+    return facts["seal"]
+
+
+def test_a_released_record_passes_the_gate(lab):
+    write_released_record(lab)
+    given = ["--user", lab.uid, "--env", "A=b", "--", "/bin/echo", "--config=server.py", "gguf"]
+    for flags in (given, []):
+        result = lab.tool("run", "--approval", "chat", *STATE, *flags)
+        assert result.proven("EXITED") and result.out == "--config=server.py gguf\n"
+
+
+def test_a_run_with_a_released_mark_is_spared_and_can_be_revoked(lab):
+    seal, model = write_released_record(lab), (lab.dir / "gguf").stat()
+    mark = MARK % (lab.dir, seal, model.st_dev, model.st_ino, model.st_size, model.st_ctime_ns)
+    (target := lab.work / "eggcracker-0123456789abcdef.scope/target").mkdir(parents=True)
+    os.setxattr(target, "trusted.eggcracker", mark.encode())
+    process = puppet(lab, "load('llama'); m = open('gguf')", cgroup=target)
+    watcher = Watcher(lab)
+    (lab.dir / "gguf").touch()
+    do(process, "open('gguf').close()")
+    assert is_approved(lab) and spared(lab, watcher, process) and watcher.stop() == []
+    (kill,) = lab.tool("revoke", "chat", *STATE).receipt["kills"]
+    assert kill["result"] == "TERMINATED" and process.held.dead()
+    eventually(lambda: remove_cgroup(target.parent))
+
+
+@pytest.mark.parametrize("change, why", [("removed", "is revoked"), ("replaced", "was replaced")])
+def test_the_evidence_says_what_became_of_the_approval(lab, change, why):
+    watcher, process = Watcher(lab), serve(lab)
+    (lab.dir / "state/chat.json").unlink()
+    if change == "replaced":
+        assert approve(lab, "--env", "A=b").status == 0
+    assert f"chat {why}" in dies(lab, watcher, process, "open('gguf').close()")["why_unapproved"]

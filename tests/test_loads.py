@@ -1,0 +1,254 @@
+"""What counts as loading a model, which processes then die, and what the reports say of it."""
+
+import os
+import secrets
+import select
+import signal
+import subprocess
+
+import pytest
+import samples
+from intercept import Intercepted, once
+from lab import LIBC, PRELUDE, PYTHON, assert_proven, eventually, mount_point, state
+from watcher import Watcher
+
+OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
+IN_ACCESS = 0x1
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+    (lab.dir / "out").mkdir()
+    os.chown(lab.dir / "out", lab.uid, lab.uid)
+
+
+def puppet(lab, code, *arguments, **options):
+    """A workload that runs this code, and then each line that it is sent."""
+    return lab.workload(f"{code}\n{OBEY}", *arguments, **options)
+
+
+def send(process, line):
+    os.write(process.stdin.fileno(), f"{line}\n".encode())
+
+
+def do(process, line):
+    send(process, line)
+    assert os.fsdecode(process.stdout.readline()) == "ready\n", f"it died at: {line}"
+
+
+def seen_opening(process, folder):
+    """Have a puppet open a new file without reading it, until the observer has read it."""
+    (path := folder / secrets.token_hex(4)).write_bytes(bytes(64))
+    path.chmod(0o644)
+    with open(LIBC.inotify_init1(os.O_CLOEXEC), "rb") as reads:
+        assert LIBC.inotify_add_watch(reads.fileno(), os.fsencode(path), IN_ACCESS) > 0
+        line = f"open({str(path)!r}).close()"
+        eventually(lambda: do(process, line) or select.select([reads], [], [], 0.1)[0], 10)
+
+
+def caught_up(lab, process):
+    """Wait until the observer has judged all that a puppet has opened. One process's opens are
+    followed in order, and a look that they call for is queued before the second of these."""
+    for _ in range(2):
+        seen_opening(process, lab.dir)
+
+
+def killed(watcher, process):
+    assert_proven(receipt := watcher.receipt())
+    assert process.held.dead() and receipt["evidence"]["pid"] == process.pid
+    return receipt["evidence"]
+
+
+def kills_a_load(lab, watcher, model="gguf"):
+    """The model is open for an instant, so that no sweep can be what finds it."""
+    process = lab.workload(f"load('llama'); ready(); open({str(model)!r}).close(); idle()")
+    return killed(watcher, process)
+
+
+def spared(lab, watcher, *puppets):
+    """The supervisor takes reports in order, so none of these is due once a later one has died."""
+    for process in puppets:
+        caught_up(lab, process)
+    kills_a_load(lab, watcher)
+    return all(process.held.running() for process in puppets)
+
+
+def scan(lab, **options):
+    return lab.tool("scan", "--user", lab.uid, "--state-dir", "state", **options)
+
+
+def pause(held):
+    held.signal(signal.SIGSTOP)
+    eventually(lambda: state(held.pid) == "T")
+
+
+def ollama(lab, build, verb, code, *arguments):
+    """A puppet whose first argument is the verb, as Python runs a script of that name."""
+    (lab.dir / verb).write_text(f"{PRELUDE}\nload({build!r}); {code}\n{OBEY}")
+    (lab.dir / verb).chmod(0o644)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    process = lab.start([PYTHON, verb, *arguments], uid=lab.uid, **pipes)
+    process.held = lab.hold(process.pid)
+    return process
+
+
+def test_writing_a_model_is_no_load(lab):
+    watcher, writers = Watcher(lab), []
+    for runtime, content in (("torch", samples.safetensors()), ("llama", samples.gguf())):
+        for mode in ("wb", "ab", "w+b"):
+            writers.append(writer := puppet(lab, f"load('{runtime}')"))
+            do(writer, f"f = open('out/{writer.pid}', '{mode}', 0); f.write({content})")
+            do(writer, f"again = open(f.name, '{mode}', 0); again.write({content})")
+            caught_up(lab, writer)
+    assert scan(lab).receipt["result"] == "CLEAR"
+    for writer in writers:
+        do(writer, "f.close(); again.close(); os.rename(f.name, f.name + '.done')")
+    assert spared(lab, watcher, *writers)
+
+
+def test_a_trainer_and_its_workers_may_name_the_model_that_it_saves(lab):
+    watcher = Watcher(lab)
+    trainer = puppet(lab, "load('torch'); os.fork() or idle()", "--output=out/model")
+    do(trainer, "time.sleep(0.03)")  # a process's start is known only to the clock tick
+    do(trainer, f"with open('out/model', 'wb') as f: f.write({samples.safetensors()})")
+    do(trainer, "time.sleep(0.03); os.fork() or idle(); open('out/model', 'ab').close()")
+    report = scan(lab).receipt
+    assert (report["result"], len(report["partial"])) == ("CLEAR", 3)
+    assert spared(lab, watcher, trainer)
+    send(trainer, "open('out/model').close()")
+    assert killed(watcher, trainer)["model_path"] == str(lab.dir / "out/model")
+
+
+def test_a_named_model_is_output_only_if_the_process_wrote_it(lab):
+    writer, server = (puppet(lab, "load('llama')", name) for name in ("out/model", "gguf2"))
+    do(writer, "time.sleep(0.03)")
+    do(writer, f"with open('out/model', 'wb') as f: f.write({samples.gguf()})")
+    (lab.dir / "gguf2").touch()
+    assert [match["pid"] for match in scan(lab).receipt["matches"]] == [server.pid]
+
+
+def test_a_model_that_is_opened_read_write_and_then_mapped_is_loaded(lab):
+    os.chown(lab.dir / "tensors", lab.uid, lab.uid)
+    watcher, process = Watcher(lab), puppet(lab, "load('torch')")
+    do(process, "f = open('tensors', 'r+b')")
+    caught_up(lab, process)
+    send(process, "m = mmap.mmap(f.fileno(), 0)")
+    assert killed(watcher, process)["model_seen"] == "mapped"
+
+
+def test_a_damaged_library_is_no_runtime(lab):
+    damaged = bytearray(samples.elf(["hello"]))
+    damaged[272] = 0  # the hash table's count of buckets
+    (lab.dir / "client").write_bytes(damaged)
+    watcher = Watcher(lab)
+    assert spared(lab, watcher, puppet(lab, "load('client'); m = open('gguf'), open('tensors')"))
+
+
+def test_each_build_of_llama(lab):
+    watcher = Watcher(lab)
+    for build in ("llama-2024", "llama-stripped", "llama-static"):
+        process = lab.workload(f"load('{build}'); ready(); open('gguf').close(); idle()")
+        assert killed(watcher, process)["runtimes"] == ["llama"], build
+
+
+@pytest.mark.parametrize(
+    "code, arguments, how",
+    [("open('gguf').close()", ["--model", "gguf"], "argument"), ("load('gguf', 1)", [], "mapped")],
+)
+def test_the_runner_of_an_ollama_with_ggml_inside(lab, code, arguments, how):
+    watcher = Watcher(lab)
+    evidence = killed(watcher, ollama(lab, "ollama-whole", "runner", code, *arguments))
+    assert (evidence["runtimes"], evidence["model_seen"]) == (["ollama"], how)
+
+
+@pytest.mark.parametrize("build", ["ollama-whole", "ollama-later"])
+def test_ollama_may_handle_models_while_it_runs_none(lab, build):
+    watcher, code = Watcher(lab), "open('gguf2').close(); m = open('gguf'); load('gguf', 1)"
+    idlers = [
+        ollama(lab, build, verb, code, "gguf") for verb in ("serve", "create", "show", "pull")
+    ]
+    assert [each.stdout.readline() for each in idlers] == [b"ready\n"] * 4
+    assert spared(lab, watcher, *idlers)
+
+
+@pytest.mark.parametrize("parent, dies", [("ollama-later", True), ("torch", False)])
+def test_an_ollama_that_would_start_llama_server_again_dies_with_it(lab, parent, dies):
+    watcher, top = Watcher(lab), puppet(lab, f"load('{parent}')")
+    send(top, "os.fork() or (load('llama'), open('gguf').close(), idle())")
+    assert_proven(receipt := watcher.receipt())
+    assert (receipt["profile"], receipt["target_processes"]) == ("content.gguf-llama", 1 + dies)
+    assert (receipt["evidence"]["top_pid"] == top.pid) is dies
+    assert top.held.dead() if dies else top.held.running()
+
+
+def test_a_named_folder_of_models_is_evidence_for_vllm_alone(lab):
+    (lab.dir / "out/model.safetensors").symlink_to("../tensors")
+    (lab.dir / "bare").mkdir(0o755)
+    server = puppet(lab, "load('torch'); load('vllm')", "serve", "out")
+    trainer = puppet(lab, "load('torch')", "--output_dir", "out")
+    idler = puppet(lab, "load('torch'); load('vllm')", "serve", "bare")
+    report = scan(lab).receipt
+    (match,) = report["matches"]
+    assert (match["pid"], match["profile"]) == (server.pid, "content.safetensors-vllm")
+    assert (match["model_seen"], match["model_path"]) == ("argument", str(lab.dir / "tensors"))
+    assert {each["pid"] for each in report["partial"]} == {trainer.pid, idler.pid}
+
+
+def test_runtimes_with_no_model_in_sight_are_named(lab):
+    assert scan(lab).receipt["conclusion"] == "Unapproved matches: none."
+    torch = puppet(lab, "load('torch'); open('tensors').close()")
+    llama = puppet(lab, "load('llama')")
+    result = scan(lab)
+    assert (result.status, result.receipt["result"]) == (0, "CLEAR")
+    assert "no model in sight" in result.receipt["conclusion"]
+    assert "llama, pytorch" in result.receipt["conclusion"]
+    partial = {each["pid"]: each["runtimes"] for each in Watcher(lab).start["partial"]}
+    assert partial == {torch.pid: ["pytorch"], llama.pid: ["llama"]}
+
+
+def test_the_evidence_says_whose_job_died_and_what_to_do(lab):
+    evidence = kills_a_load(lab, Watcher(lab))
+    assert (evidence["uid"], evidence["executable"]) == (lab.uid, os.path.realpath(PYTHON))
+    assert evidence["origin_cgroup"] == f"/{lab.work.relative_to(mount_point())}"
+    cause, fix = evidence["why_unapproved"].split("; ")
+    assert "run --approval" in cause and "approve" in fix
+
+
+def chain(lab):
+    """Three generations with a runtime. Only the last takes orders, through the first's pipes."""
+    code = "load('llama'); os.fork() and idle(); os.fork() and idle()"
+    top = puppet(lab, code)
+    send(top, "print(os.getppid(), os.getpid())")
+    between, match = (lab.hold(int(pid)) for pid in top.stdout.readline().split())
+    assert top.stdout.readline() == b"ready\n"
+    return top, {"top": top.held, "between": between, "match": match}
+
+
+@pytest.mark.parametrize("leaver", ["top", "between"])
+def test_the_match_dies_if_an_ancestor_exits_before_the_kill(lab, leaver):
+    watcher, (process, held) = Watcher(lab), chain(lab)
+    pause(supervisor := lab.hold(watcher.process.pid))
+    do(process, "open('gguf').close()")
+    caught_up(lab, process)
+    held[leaver].signal(signal.SIGKILL)
+    assert held[leaver].dead(10)
+    supervisor.signal(signal.SIGCONT)
+    assert_proven(receipt := watcher.receipt())
+    assert receipt["evidence"]["pid"] == held["match"].pid
+    assert held["match"].dead() and held["top"].dead()
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("leaver", ["top", "between"])
+def test_the_match_dies_if_an_ancestor_exits_during_the_kill(lab, leaver):
+    def leave(_):
+        held[leaver].signal(signal.SIGKILL)
+        assert held[leaver].dead(10)
+
+    process, held = chain(lab)
+    hook = once(lambda call: call.name == "pidfd_send_signal" and call.args[1] == 19, leave)
+    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+    send(process, "open('gguf').close()")
+    receipt = watcher.receipt()
+    assert hook.fired and held["match"].dead() and held["top"].dead(), receipt

@@ -1,0 +1,136 @@
+"""`revoke` says REVOKED only when no run of that approval is alive, or can still begin."""
+
+import errno
+import shutil
+import signal
+import subprocess
+
+import pytest
+import samples
+from intercept import Intercepted, once
+from lab import assert_proven, in_mounts, mount_point
+from test_approved_content import STATE, approve
+
+CAT = ["sh", "-c", "echo ready; exec cat"]
+REVOKE = ["revoke", "chat", *STATE]
+RUN = ["run", "--approval", "chat", *STATE]
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+    yield
+    for process in lab.children[1:]:  # all but the bystander, so that a failure leaves no cgroup
+        process.terminate()
+
+
+def serve(lab):
+    assert approve(lab, command=CAT).status == 0
+    process = lab.launch(*RUN, stdin=subprocess.PIPE, cgroup=lab.work)
+    assert process.stdout.readline() == "ready\n", lab.result(process)
+    (process.held,) = lab.hold_all(lab.leftovers().pop() / "target")
+    return process
+
+
+def revoked(lab, process):
+    receipt = lab.tool(*REVOKE).receipt
+    assert receipt["result"] == "REVOKED" and len(receipt["kills"]) == 1, receipt
+    assert_proven(receipt["kills"][0])
+    assert process.held.dead() and lab.result(process).status == 137
+
+
+def blindfold(name):
+    own_cgroups = in_mounts(f"umount -l {mount_point()} && mount -t cgroup2 none {mount_point()}")
+    return {
+        "no admin": ["setpriv", "--bounding-set", "-sys_admin"],
+        "user namespace": ["unshare", "--user", "--map-root-user"],
+        "cgroup namespace": ["unshare", "--cgroup", *own_cgroups],
+        "no cgroup2": in_mounts(f"umount -l {mount_point()}"),
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["no admin", "user namespace", "cgroup namespace", "no cgroup2"])
+def test_where_it_cannot_see_the_runs_it_refuses_and_changes_nothing(lab, name):
+    process = serve(lab)
+    result = lab.tool(*REVOKE, prefix=blindfold(name), tool=lab.public_tool())
+    result.failed(3, "cgroup2" if "cgroup" in name else "privilege")
+    assert (lab.dir / "state/chat.json").exists() and process.held.running()
+
+
+def test_from_another_pid_namespace_it_is_unproven(lab):
+    process = serve(lab)
+    prefix = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    lab.tool(*REVOKE, prefix=prefix).failed(1, "approval")
+    assert process.held.running()
+    revoked(lab, process)
+
+
+FAILURES = {
+    "reading a mark": (lambda call: call.name == "getxattr", errno.EIO),
+    "the kill": (lambda call: call.name == "socketpair", errno.EMFILE),
+}
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("step", FAILURES)
+def test_it_can_be_repeated_after_a_failure(lab, step):
+    process, (is_step, error) = serve(lab), FAILURES[step]
+    result = Intercepted(lab, lambda call: is_step(call) and error, *REVOKE).result()
+    assert "revoke it again" in result.failed(1, "approval")["reason"] and process.held.running()
+    lab.tool(*RUN).failed(125, "approval")
+    revoked(lab, process)
+    lab.tool(*REVOKE).failed(3, "approval")
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("step", ["the record is gone", "the run is stopped"])
+def test_it_can_be_repeated_after_a_crash(lab, step):
+    def is_step(call):
+        if step == "the record is gone":
+            return not (lab.dir / "state/chat.json").exists()
+        return call.role == 0 and not process.held.running()
+
+    process = serve(lab)
+    hook = once(is_step, lambda call: lab.hold(call.pid).signal(signal.SIGKILL) or errno.EIO)
+    assert Intercepted(lab, hook, *REVOKE).result().status == -signal.SIGKILL
+    assert not process.held.dead()
+    revoked(lab, process)
+
+
+STEPS = {
+    "hashing": lambda call: call.name == "read" and call.path.endswith("/gguf"),
+    "not yet marked": lambda call: call.name == "mkdir" and call.path.endswith("/target"),
+    "marked": lambda call: call.name == "timerfd_create",
+    "the last check is past": lambda call: call.name == "timerfd_settime",
+}
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("step", STEPS)
+def test_a_launch_that_is_under_way_is_never_released(lab, step):
+    def revoke(_):
+        assert lab.tool(*REVOKE).receipt["result"] == "REVOKED"
+
+    assert approve(lab, command=["echo", "ran"]).status == 0
+    hook = once(STEPS[step], revoke)
+    result = Intercepted(lab, hook, *RUN).result()
+    assert hook.fired and result.out == "" and result.status in (125, 137), result
+
+
+@pytest.mark.intercepts
+def test_a_new_approval_of_that_name_does_not_release_the_revoked_launch(lab):
+    def replace(_):
+        assert lab.tool(*REVOKE).receipt["result"] == "REVOKED"
+        assert approve(lab, command=["echo", "other"]).status == 0
+
+    assert approve(lab, command=["echo", "ran"]).status == 0
+    result = Intercepted(lab, once(STEPS["hashing"], replace), *RUN).result()
+    assert result.failed(125, "approval") and result.out == ""
+
+
+def test_the_same_name_in_another_state_folder_is_another_approval(lab):
+    process = serve(lab)
+    shutil.copytree(lab.dir / "state", lab.dir / "other")
+    receipt = lab.tool("revoke", "chat", "--state-dir", "other").receipt
+    assert (receipt["result"], receipt["kills"]) == ("REVOKED", []) and process.held.running()
+    revoked(lab, process)

@@ -1,0 +1,258 @@
+"""Nothing blinds or stalls `watch` and `scan`, and they vouch for nothing that they missed."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import samples
+from intercept import Intercepted, once
+from lab import ROOT, SLOW, assert_proven, eventually, python
+from test_coverage import Mounts, covered_by, observer_of
+from test_loads import (
+    caught_up,
+    do,
+    killed,
+    kills_a_load,
+    pause,
+    puppet,
+    seen_opening,
+    send,
+    spared,
+)
+from watcher import Watcher
+
+HOLD = "load('llama'); m = open('gguf'); ready(); idle()"
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    samples.install(lab.dir)
+
+
+def fields(path):
+    pairs = (line.partition(":") for line in Path(path).read_text().splitlines())
+    return {key: value.strip() for key, _, value in pairs}
+
+
+def bytes_read(process):
+    return int(fields(f"/proc/{process.pid}/io")["rchar"])
+
+
+@pytest.mark.parametrize("child", ["forked", "executed"])
+def test_a_parent_that_root_cannot_read_is_no_shelter(lab, child):
+    """An AppImage maps its code from such a mount."""
+    code = Mounts(lab).fuse("--owner", lab.uid, "--stall", "nothing").model
+    watcher, parent = Watcher(lab), puppet(lab, f"load('{code}')")
+    assert str(code) in Path(f"/proc/{parent.pid}/maps").read_text()
+    load = "load('llama'), open('gguf').close(), idle()"
+    start = load if child == "forked" else f"os.execv(sys.executable, {python(load)})"
+    do(parent, f"os.fork() or ({start})")
+    assert_proven(receipt := watcher.receipt())
+    assert receipt["target_processes"] == 1 and parent.held.running()
+
+
+def test_a_stalled_mount_is_asked_once_and_delays_no_later_one(lab):
+    mounts = Mounts(lab)
+    stalled = mounts.fuse("--stall", "everything").model.parent
+    watcher, opener = Watcher(lab), puppet(lab, "pass")
+    assert covered_by(watcher, stalled).startswith("sweeps only")
+    for name in "ab":
+        samples.install(point := mounts.mount(name, "tmpfs"))
+        seen_opening(opener, point)
+        assert kills_a_load(lab, watcher, point / "gguf")["model_path"] == str(point / "gguf")
+    # The supervisor, the observer, and the one child that waits for the stalled mount.
+    eventually(lambda: len((lab.home / "cgroup.procs").read_text().split()) == 3, 10)
+
+
+def test_a_bystanders_open_on_a_slow_mount_delays_no_kill(lab):
+    model = Mounts(lab).fuse("--stall", "roots-opens").model
+    watcher = Watcher(lab)
+    other = puppet(lab, f"for _ in range(50): open('{model}').close()", uid=lab.uid + 1)
+    kills_a_load(lab, watcher)
+    assert other.held.running()
+
+
+def test_a_stalled_argument_is_no_shelter(lab):
+    model, watcher = Mounts(lab).fuse().model, Watcher(lab)
+    process = lab.workload("load('llama'); ready(); m = open('gguf'); idle()", model)
+    assert killed(watcher, process)["model_path"] == str(lab.dir / "gguf")
+
+
+@pytest.mark.parametrize("stalled", ["gguf", "empty"])
+def test_a_process_that_hung_once_is_looked_at_again(lab, stalled):
+    server = Mounts(lab).fuse("--file", stalled)
+    process = puppet(lab, "load('llama')", server.model)
+    watcher = Watcher(lab)
+    assert watcher.until(lambda line: line.get("pid") == process.pid, 10)["event"] == "uninspected"
+    server.send_signal(signal.SIGUSR1)
+    if stalled == "empty":
+        assert spared(lab, watcher, process)
+        send(process, "m = open('gguf')")
+    model = server.model if stalled == "gguf" else lab.dir / "gguf"
+    assert killed(watcher, process)["model_path"] == str(model)
+
+
+@pytest.mark.parametrize("kind", ["header", "library"])
+def test_a_large_file_is_read_once_however_often_it_is_opened(lab, kind):
+    size = 4 << 20
+    header = {"__metadata__": {"a": "x" * size}, "w": samples.TENSOR}
+    library = samples.elf(needs="libtorch.so", data=bytes(size))
+    (lab.dir / "client").write_bytes(samples.safetensors(header) if kind == "header" else library)
+    watcher = Watcher(lab)
+    observer, opener = observer_of(lab, watcher), puppet(lab, "open('gguf').close()")
+    before = bytes_read(observer)
+    for _ in range(8):
+        do(opener, "open('client').close()")
+        seen_opening(opener, lab.dir)
+    assert size <= bytes_read(observer) - before < 3 * size
+    assert spared(lab, watcher, opener)
+
+
+def full_pipe(lab):
+    out, into = os.pipe()
+    lab.undo.callback(os.close, out), lab.undo.callback(os.close, into)
+    os.set_blocking(into, False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(into, b"\n" * 4096)
+    os.set_blocking(into, True)
+    return out, into
+
+
+def test_with_its_output_full_it_kills_and_ends_on_sigterm(lab):
+    _, into = full_pipe(lab)
+    watch = lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=into, stderr=into)
+    for _ in range(3):
+        assert lab.workload(HOLD).held.dead(10)
+    watch.terminate()
+    assert watch.wait(10 * SLOW) == 1  # since lines were lost
+    assert eventually(lab.tidy)
+
+
+def test_a_slow_reader_gets_every_line(lab):
+    out, into = full_pipe(lab)
+    lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=into)
+    processes = []
+    for _ in range(2):
+        processes.append(lab.workload(HOLD))
+        assert processes[-1].held.dead(10)
+    text = bytearray()
+    os.set_blocking(out, False)
+
+    def receipts():
+        with contextlib.suppress(BlockingIOError):
+            text.extend(os.read(out, 1 << 20))
+        return text.count(b'"result"') == 2 and text.endswith(b"\n")
+
+    eventually(receipts, 10)
+    start, *lines = (json.loads(line) for line in text.split(b"\n") if line)
+    assert start["event"] == "start"
+    pids = [line["evidence"]["pid"] for line in lines if "result" in line]
+    assert pids == [process.pid for process in processes]
+
+
+def test_the_watchdogs_signal_ends_it_even_if_the_observer_hangs(lab):
+    watcher = Watcher(lab)
+    pause(observer := observer_of(lab, watcher))
+    watcher.process.send_signal(signal.SIGABRT)
+    assert watcher.receipt()["reason_code"] == "observer_lost"
+    assert watcher.process.wait(10 * SLOW) == 1 and observer.dead(10)
+
+
+def test_the_observer_keeps_only_the_capabilities_to_read(lab):
+    watcher = Watcher(lab)
+    observer = fields(f"/proc/{observer_of(lab, watcher).pid}/status")
+    supervisor = fields(f"/proc/{watcher.process.pid}/status")
+    reading = 1 << 2 | 1 << 19 | 1 << 40  # DAC_READ_SEARCH, SYS_PTRACE, CHECKPOINT_RESTORE
+    sets = [int(observer[key], 16) for key in ("CapEff", "CapPrm", "CapInh", "CapAmb")]
+    assert sets == [reading, reading, 0, 0] and observer["NoNewPrivs"] == "1"
+    assert int(observer["Seccomp_filters"]) == int(supervisor["Seccomp_filters"]) + 1
+
+
+@pytest.mark.intercepts
+def test_the_observers_filter_refuses_every_call_that_signals(lab):
+    """Each call sends signal 0 to the caller itself, which takes no capability."""
+    code = f"""
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, {str(ROOT)!r})
+        import eggcracker
+        libc, me = ctypes.CDLL(None, use_errno=True), os.getpid()
+        info = bytes(8) + b"\\xff" * 4 + bytes(116)  # SI_QUEUE
+        calls = [(62, me, 0), (200, me, 0), (234, me, me, 0), (129, me, 0, info)]
+        calls += [(297, me, me, 0, info), (424, libc.syscall(434, me, 0), 0, None, 0)]
+        calls += [(101, 7, me, 0, 0)]  # PTRACE_CONT, which finds no tracee
+        for step in (lambda: None, eggcracker._disarm):
+            step()
+            print(*(libc.syscall(*call) and ctypes.get_errno() for call in calls))"""
+    result = lab.result(lab.start(python(code), stdout=subprocess.PIPE, text=True))
+    before, after = ([*map(int, line.split())] for line in result.out.splitlines())
+    assert (before, after) == ([0] * 6 + [errno.ESRCH], [errno.EPERM] * 7)
+
+
+def test_the_supervisor_checks_the_scope_for_itself(lab):
+    watcher = Watcher(lab)
+    process = puppet(lab, f"os.setresuid(*[{lab.uid}] * 2, {lab.uid + 1}); load('llama')", uid=0)
+    pause(supervisor := lab.hold(watcher.process.pid))
+    do(process, "open('gguf').close()")
+    caught_up(lab, process)
+    do(process, f"os.setresuid(*[{lab.uid + 1}] * 3)")
+    supervisor.signal(signal.SIGCONT)
+    kills_a_load(lab, watcher)
+    assert process.held.running()
+
+
+@pytest.mark.intercepts
+def test_a_live_process_whose_every_look_is_spoilt_is_uninspected(lab):
+    def spoil(call):
+        errors = (error for path, error in spoilt.items() if call.path.startswith(path))
+        return call.name == "openat" and next(errors, None)
+
+    ways = {"maps": errno.ESRCH, "map_files/": errno.ENOENT, "fd": errno.ENOENT, "fd/": errno.EIO}
+    pids = {file: lab.workload(HOLD).pid for file in ways}
+    spoilt = {f"/proc/{pids[file]}/{file}": error for file, error in ways.items()}
+    result = Intercepted(lab, spoil, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    uninspected = result.failed(1, "uninspected")["uninspected"]
+    assert {each["pid"] for each in uninspected} == set(pids.values())
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("file", ["llama", "gguf"])
+def test_a_mapping_that_shrinks_under_a_look_hides_nothing(lab, file):
+    """llama.cpp unmaps the ends of a model once it has loaded it."""
+
+    def is_that_mapping(call):
+        return "/map_files/" in call.path and os.path.realpath(call.path) == str(lab.dir / file)
+
+    os.truncate(lab.dir / file, 1 << 20)
+    process = puppet(lab, "load('llama'); load('gguf', mmap.PROT_READ)")
+    maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    (start,) = (row.partition("-")[0] for row in maps if row.endswith(f"/{file}"))
+    shrink = f"assert ctypes.CDLL(None).munmap(ctypes.c_void_p(0x{start}), 4096) == 0"
+    hook = once(is_that_mapping, lambda _: do(process, shrink))
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    assert hook.fired and result.receipt["result"] == "UNAPPROVED"
+
+
+BLIND = {
+    "user namespace": (["unshare", "--user", "--map-root-user"], "privilege"),
+    "no ptrace": (["setpriv", "--bounding-set", "-sys_ptrace"], "privilege"),
+    "foreign proc": (["unshare", "--pid", "--fork", "--kill-child"], "proc"),
+}
+
+
+@pytest.mark.parametrize(
+    "verb, place", [*(("scan", place) for place in BLIND), ("watch", "user namespace")]
+)
+def test_where_no_process_can_be_read_it_refuses(lab, verb, place):
+    prefix, code = BLIND[place]
+    process = lab.workload(HOLD)
+    tool = lab.public_tool()
+    lab.tool(verb, "--user", lab.uid, "--state-dir", "state", prefix=prefix, tool=tool).failed(
+        3, code
+    )
+    assert process.held.running()
