@@ -1,0 +1,178 @@
+"""The time that a run gives its workload before the kill: for leftovers, and with --grace."""
+
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from lab import SLOW, eventually, python, state
+from network import IPV4
+
+DEFAULTS = ["env", "--default-signal"]
+SEND = f"socket.socket(socket.AF_INET, socket.SOCK_DGRAM).sendto(b'x', ('{IPV4}', 4711))"
+
+
+def on_signal(deed):
+    """Code that prints the name of any polite signal, and then does this."""
+    return f"""
+def warned(number, _):
+    os.write(1, signal.Signals(number).name.encode() + b"\\n")
+    {deed}
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, warned)
+"""
+
+
+OBEDIENT, STUBBORN = on_signal("os._exit(0)"), on_signal("pass")
+
+
+def ending(receipt):
+    return receipt["trigger"], receipt["ended_within_grace"], receipt["target_processes"]
+
+
+def with_a_leftover(lab, code, *flags):
+    """A run whose command has exited with status 3, leaving a child that runs this code."""
+    opening = "if os.fork(): ready(); signal.sigwait([signal.SIGUSR1]); os._exit(3)"
+    block = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])"
+    process = lab.running(f"{block}\n{opening}\n{code}", *flags, stdin=subprocess.PIPE)
+    for each in process.tree:
+        each.signal(signal.SIGUSR1)
+    eventually(lambda: any(each.dead() for each in process.tree) and state(process.pid) == "S")
+    return process
+
+
+# ---- After the command has exited by itself ----
+
+
+@pytest.mark.needs("bash", "gzip")
+def test_output_that_goes_through_a_helper_arrives_whole(lab):
+    result = lab.run("--", "bash", "-c", "exec > >(sleep 0.1; gzip | gzip -d); seq 1000; exit 3")
+    assert ending(result.proven("EXITED", 3)) == ("exit", None, 0)
+    assert result.out.split() == [str(number) for number in range(1, 1001)]
+
+
+def test_a_run_with_no_leftovers_waits_for_nothing(lab):
+    assert ending(lab.run("--grace", "1h", "--", "true").proven("EXITED")) == ("exit", True, 0)
+
+
+def test_a_grace_lets_leftovers_outlast_the_usual_second(lab):
+    result = lab.run("--grace", "1h", "--", "sh", "-c", "(sleep 1.2; echo late) & exit 3")
+    assert ending(result.proven("EXITED", 3)) == ("exit", True, 0) and result.out == "late\n"
+
+
+def test_a_leftover_that_outlasts_the_grace_is_killed(lab):
+    result = lab.run("--grace", 0.05, "--", "sh", "-c", "sleep 120 & exit 3")
+    assert ending(result.proven("TERMINATED", 3)) == ("exit", False, 1)
+
+
+def test_the_deadline_is_armed_for_leftovers(lab):
+    result = lab.run("--timeout", 0.2, "--", "sh", "-c", "sleep 120 & exit 3")
+    assert result.proven(status=124)["trigger"] == "timeout"
+
+
+def test_signals_are_armed_for_leftovers(lab):
+    process = with_a_leftover(lab, "idle()", "--grace", "1h")
+    process.terminate()
+    assert ending(lab.result(process).proven(status=143)) == ("signal", True, 0)
+
+
+def test_the_boundary_is_armed_for_leftovers(lab, network):
+    process = with_a_leftover(lab, f"input(); {SEND}; idle()", "--grace", "1h")
+    assert ending(lab.result(process, "\n").proven(status=137)) == ("network", False, 1)
+
+
+# ---- On a deadline or a signal ----
+
+
+def test_without_a_grace_there_is_no_warning(lab):
+    process = lab.running(f"{OBEDIENT}ready(); idle()")
+    process.terminate()
+    result = lab.result(process)
+    assert ending(result.proven(status=143)) == ("signal", None, 1) and result.out == ""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_every_process_gets_the_signal_that_the_supervisor_got(lab, number):
+    code = f"{OBEDIENT}os.fork() or (os.setsid(), ready()); idle()"
+    process = lab.running(code, "--grace", "1h", prefix=DEFAULTS)
+    stopped = process.tree[0]
+    stopped.signal(signal.SIGSTOP)
+    eventually(lambda: state(stopped.pid) == "T")
+    process.send_signal(number)
+    result = lab.result(process)
+    assert ending(result.proven(status=128 + number)) == ("signal", True, 0)
+    assert result.out.split() == [number.name] * 2
+
+
+@pytest.mark.needs("make")
+def test_make_removes_its_half_written_target_at_the_deadline(lab):
+    lab.dir.chmod(0o777)
+    (lab.dir / "Makefile").write_text("target:\n\t@echo half >$@; echo begun; exec sleep 120\n")
+    result = lab.run("--timeout", 0.5 * SLOW, "--grace", "1h", "--", "make")
+    assert ending(result.proven(status=124)) == ("timeout", True, 0)
+    assert result.out == "begun\n" and not (lab.dir / "target").exists()
+
+
+def test_the_grace_outlasts_the_command_while_a_child_is_finishing(lab):
+    code = f"""{STUBBORN}
+if os.fork():
+    signal.signal(signal.SIGTERM, signal.SIG_DFL); ready(); idle()
+input(); print("saved", flush=True)"""
+    process = lab.running(code, "--grace", "1h", stdin=subprocess.PIPE)
+    process.terminate()
+    eventually(lambda: any(each.dead() for each in process.tree) and state(process.pid) == "S")
+    result = lab.result(process, "\n")
+    assert ending(result.proven(status=143)) == ("signal", True, 0) and "saved" in result.out
+
+
+def test_a_workload_that_ignores_the_warning_is_killed_after_the_grace(lab):
+    process = lab.running(f"{STUBBORN}ready(); idle()", "--grace", 0.2)
+    asked = time.monotonic()
+    process.terminate()
+    assert process.tree[0].dead(30) and time.monotonic() - asked >= 0.2
+    assert ending(lab.result(process).proven(status=143)) == ("signal", False, 1)
+
+
+def test_a_grace_does_not_poll_and_a_second_signal_ends_it(lab):
+    def switches():
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        return [line for line in lines if "ctxt_switches" in line]
+
+    def rests():
+        before = switches()
+        time.sleep(0.2)
+        return switches() == before and state(process.pid) == "S"
+
+    process = lab.running(f"{STUBBORN}ready(); idle()", "--grace", "1h", "--allow-network")
+    process.terminate()
+    assert process.stdout.readline() == "SIGTERM\n"
+    assert eventually(rests, 5) and process.tree[0].running()
+    process.send_signal(signal.SIGQUIT)
+    assert ending(lab.result(process).proven(status=143)) == ("signal", False, 1)
+
+
+def test_a_signal_ends_the_grace_of_a_deadline(lab):
+    script = "trap 'echo warned' TERM; for i in 1 2; do sleep 120 & wait $!; done"
+    flags = ["--timeout", 0.3 * SLOW, "--grace", "1h"]
+    process = lab.launch("run", "--user", lab.uid, *flags, "--", "sh", "-c", script)
+    assert process.stdout.readline() == "warned\n"
+    process.terminate()
+    receipt = lab.result(process).proven(status=124)
+    assert (receipt["trigger"], receipt["ended_within_grace"]) == ("timeout", False)
+
+
+# ---- A packet ----
+
+
+def test_a_packet_gets_no_grace(lab, network):
+    result = lab.run("--grace", "1h", "--", *python(f"{OBEDIENT}{SEND}; idle()"))
+    assert ending(result.proven(status=137)) == ("network", False, 1) and result.out == ""
+
+
+def test_a_packet_ends_a_grace(lab, network):
+    process = lab.running(f"{on_signal(SEND)}ready(); idle()", "--grace", "1h")
+    process.terminate()
+    receipt = lab.result(process).proven(status=137)
+    assert ending(receipt) == ("network", False, 1)
+    assert receipt["network_destination"] == f"{IPV4}:4711"

@@ -1,0 +1,166 @@
+"""run(), as a job runner calls it: with its own folders, streams and cancellations."""
+
+import json
+import os
+
+import pytest
+from embedder import embed, embedder
+from lab import assert_proven
+
+
+def test_streams_are_numbers_or_files_and_stay_the_callers(lab):
+    (lab.dir / "in").write_text("hello\n")
+    receipts = embed(
+        lab,
+        """
+        receipts, argv = [], ["sh", "-c", "tr a-z A-Z; echo oops >&2; ls /proc/self/fd >&2"]
+        with open("out", "w") as out, open("err", "w") as err:
+            for form in (lambda file: file, lambda file: file.fileno()):
+                with open("in") as source:
+                    streams = dict(stdin=form(source), stdout=form(out), stderr=form(err))
+                    receipts.append(run(argv, **streams))
+            print("still open", file=out)
+        answer(receipts)""",
+    )
+    assert [(each["result"], each["exit_status"]) for each in receipts] == [("EXITED", 0)] * 2
+    assert (lab.dir / "out").read_text() == "HELLO\nHELLO\nstill open\n"
+    assert (lab.dir / "err").read_text().split() == ["oops", "0", "1", "2", "3"] * 2
+
+
+def test_the_hosts_own_streams_can_be_crossed(lab):
+    code = 'run(["sh", "-c", "echo out; echo err >&2"], stdout=2, stderr=sys.stdout)'
+    assert lab.tool(tool=embedder(lab, code)) == (0, "err\n", "out\n")
+
+
+def test_what_is_no_open_descriptor_is_refused(lab):
+    codes = embed(
+        lab,
+        """
+        import io
+        (closed := open(os.devnull)).close()
+        names = ["stdin", "stdout", "stderr", "cancel"]
+        values = [-1, 999, "log", closed, io.StringIO()]
+        answer([run(["echo"], **{n: v}).get("reason_code") for n in names for v in values])""",
+    )
+    assert codes == ["bad_value"] * 20
+
+
+def test_a_closed_number_is_refused_though_it_is_the_next_to_be_reused(lab):
+    codes = embed(
+        lab,
+        """
+        os.close(closed := os.open(os.devnull, os.O_RDONLY))
+        names = ["stdin", "stdout", "stderr", "cancel"]
+        answer([run(["true"], **{name: closed}).get("reason_code") for name in names])""",
+    )
+    assert codes == ["bad_value"] * 4
+
+
+def test_paths_may_be_pathlike_and_cwd_is_the_commands_alone(lab):
+    (folder := lab.dir / "job").mkdir()
+    (folder / "script").write_text('#!/bin/sh\npwd; cat "$1"\n')
+    (folder / "script").chmod(0o755)
+    (folder / "data").write_text("payload\n")
+    receipts, cwd = embed(
+        lab,
+        """
+        P = pathlib.Path
+        with open("log", "w") as log:
+            options = dict(cwd=P("job"), stdout=log, state_dir=P("state"))
+            first = run([P("job/script").resolve(), P("data")], journal=P("journal"), **options)
+            second = run(["./script", "data"], **options)
+        answer([[first, second], os.getcwd()])""",
+    )
+    assert [each["exit_status"] for each in receipts] == [0, 0] and cwd == str(lab.dir)
+    assert (lab.dir / "log").read_text() == f"{folder}\npayload\n" * 2
+    assert json.loads((lab.dir / "journal").read_text().splitlines()[-1]) == receipts[0]
+
+
+def test_cwd_is_entered_with_the_workloads_rights(lab):
+    (lab.dir / "roots").mkdir(0o700), (lab.dir / "roots" / "open").mkdir(0o755)
+    (lab.dir / "own").mkdir(0o700), os.chown(lab.dir / "own", lab.uid, 0)
+    found = embed(
+        lab,
+        """
+        folders = ["own", "roots", "roots/open", "missing", "eggcracker.py"]
+        receipts = [run(["true"], cwd=folder) for folder in folders]
+        answer([each.get("reason_code") or each["result"] for each in receipts])""",
+    )
+    assert found == ["EXITED", *["bad_value"] * 4] and lab.tidy()
+
+
+@pytest.mark.parametrize(
+    "trap, grace, said, within",
+    [
+        ("echo warned; exit", None, "", None),
+        ("echo warned; exit", 3600, "warned\n", True),
+        ("", 0.05, "", False),
+    ],
+    ids=["no grace", "obeyed", "ignored"],
+)
+def test_cancel_ends_a_run(lab, trap, grace, said, within):
+    """The command's own standard error is what turns `cancel` readable."""
+    receipt, unread = embed(
+        lab,
+        f"""
+        cancel, wire = socket.socketpair()
+        script = "trap '{trap}' TERM; (echo go >&2; exec sleep 120 2>&-) & wait"
+        with open("log", "w") as log:
+            options = dict(stdout=log, stderr=wire, cancel=cancel, grace={grace})
+            receipt = run(["sh", "-c", script], **options)
+        answer([receipt, cancel.recv(3).decode()])""",
+    )
+    assert_proven(receipt)
+    assert (receipt["trigger"], receipt["ended_within_grace"]) == ("operator", within)
+    assert (lab.dir / "log").read_text() == said and unread == "go\n"
+
+
+def test_a_cancel_whose_writer_has_closed_counts_as_readable(lab):
+    receipt = embed(
+        lab,
+        """
+        cancel, writer = os.pipe()
+        os.close(writer)
+        answer(run(["sleep", "120"], cancel=cancel))""",
+    )
+    assert_proven(receipt)
+    assert (receipt["trigger"], receipt["exit_status"]) == ("operator", 137)
+
+
+def test_eight_runs_at_once_with_one_cancelled(lab):
+    """Each job waits for the end of its input, which comes only after the cancelled one is over."""
+    receipts = embed(
+        lab,
+        """
+        import concurrent.futures
+        def job(number):
+            script = f"echo begun {number}; cat; echo done {number} >&2; exit {number}"
+            with open(f"log{number}", "w") as log:
+                options = dict(stdin=inputs[number][0], stdout=log, stderr=log)
+                return run(["sh", "-c", script], cancel=cancels[number][0], timeout=100, **options)
+        inputs, cancels = ([os.pipe() for _ in range(8)] for _ in range(2))
+        logs = [pathlib.Path(f"log{number}") for number in range(8)]
+        before = os.listdir("/proc/self/fd")
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            jobs = [pool.submit(job, number) for number in range(8)]
+            while not all(log.exists() and log.read_text() for log in logs):
+                assert not any(each.done() for each in jobs)
+                time.sleep(0.005)
+            os.write(cancels[3][1], b"x")
+            jobs[3].result()
+            assert sum(each.done() for each in jobs) == 1
+            for _, writer in inputs:
+                os.close(writer)
+                before.remove(str(writer))
+        assert len(os.listdir("/proc/self/fd")) == len(before)
+        answer([each.result() for each in jobs])""",
+    )
+    for number, receipt in enumerate(receipts):
+        found = receipt["trigger"], receipt["exit_status"], (lab.dir / f"log{number}").read_text()
+        if number == 3:
+            assert_proven(receipt)
+            assert found == ("operator", 137, "begun 3\n")
+        else:
+            assert_proven(receipt, "EXITED")
+            assert found == ("exit", number, f"begun {number}\ndone {number}\n")
+    assert len(receipts) == 8 and lab.tidy()
