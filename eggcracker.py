@@ -182,6 +182,7 @@ class _Stat(NamedTuple):
     parent: int
     session: int
     flags: int
+    reaped: int  # the page faults of the children that it has waited for
     started: int  # in clock ticks since boot
     ignored: int  # a mask of signals
 
@@ -197,7 +198,7 @@ def _proc(pid: int, file: str) -> str:
 def _stat(pid: int) -> _Stat:
     # The name before these fields may hold any byte. proc(5) numbers them from 3.
     field = _proc(pid, "stat").rpartition(") ")[2].split()
-    numbers = (int(field[number - 3]) for number in (4, 6, 9, 22, 33))
+    numbers = (int(field[number - 3]) for number in (4, 6, 9, 11, 22, 33))
     return _Stat(field[0], *numbers)
 
 
@@ -228,7 +229,7 @@ def _live_thread(pid: int) -> int:
 
 def _cgroup_of(pid: int, controller: str = "") -> str:
     """A process's cgroup, below its hierarchy's mount point. The root's name is empty."""
-    for line in _proc(_live_thread(pid), "cgroup").split("\n"):
+    for line in _proc(_live_thread(pid), "cgroup").split("\n")[:-1]:
         _, controllers, name = line.split(":", 2)
         if controller in controllers.split(","):
             return name.rstrip("/")
@@ -271,8 +272,8 @@ def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) ->
     If the role fails, its last message is the reason's code and text. `undo` kills and reaps it.
     """
     link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with far, ExitStack() as early:
-        early.enter_context(link)
+    undo.enter_context(link).settimeout(_PATIENCE)
+    with far:
         pid = os.fork()
         if pid == 0:
             try:
@@ -287,9 +288,9 @@ def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) ->
                 far.send(_brief(f"{code} {reason}").encode())
             finally:
                 os._exit(125)
-        undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
-        undo.push(early.pop_all())
-    link.settimeout(_PATIENCE)
+    # This also stops waiting at an error, which says that a host program has reaped it.
+    undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG) != 0, 1)
+    undo.callback(link.close)  # first, since a hang-up ends a child that we fail to hold
     process = _Process(undo, pid)
     undo.callback(process.signal, signal.SIGKILL)
     return _Child(process, link)
@@ -346,7 +347,7 @@ def _listed(path: str) -> set[int]:
 
 class _Members(NamedTuple):
     pids: set[int]
-    headless: set[int]  # those that were moved after their main thread had exited
+    headless: set[int]  # in cgroup.threads alone: they were moved after their main thread exited
     descendants: int  # the cgroups below that were read
 
 
@@ -383,11 +384,11 @@ class _Cgroup:
             pids |= _listed(f"{path}/cgroup.procs")
             threads |= _listed(f"{path}/cgroup.threads")
             cgroups += 1
-        headless = set()
+        owners = set()
         for thread in threads - pids:
             with suppress(ProcessLookupError):
-                headless.add(int(_status(thread, "Tgid")[0]))
-        return _Members(pids | headless, headless - pids, cgroups - 1)
+                owners.add(int(_status(thread, "Tgid")[0]))
+        return _Members(pids | owners, owners - pids, cgroups - 1)
 
 
 # ---- The host, and preflight ----
@@ -447,9 +448,9 @@ def _find_host(limit_tasks: bool = False) -> _Host:
     caller = _cgroup_of(os.getpid())
     systemd = _has_systemd()
     unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", caller)
+    delegated = systemd and unit is not None and _is_delegated(mount + unit[0])
     # The pids controller cannot be switched on below the caller's cgroup, since that is populated.
-    can_nest = unit and (pids_mount or not limit_tasks)
-    if not systemd or (unit and can_nest and _is_delegated(mount + unit[0])):
+    if not systemd or (delegated and (pids_mount or not limit_tasks)):
         return _Host(mount, pids_mount, systemd, None, caller)
 
     uid = os.geteuid()
@@ -654,7 +655,7 @@ class _Site(NamedTuple):
 
 def _locate(host: _Host, keeper: int, unit: str) -> _Site:
     """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
-    above = _cgroup_of(keeper).partition(f"/{unit}")[0]
+    above = re.sub(rf"/{re.escape(unit)}(/keeper)?$", "", _cgroup_of(keeper))
     twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
     managed = host.systemd and above.endswith(".slice")
     return _Site(f"{above}/{unit}", f"{host.mount}{above}/{unit}", twin, managed)
@@ -787,8 +788,11 @@ class _Powers(NamedTuple):
 def _powers(pids: Iterable[int]) -> set[_Powers]:
     """The credentials among these processes. Each thread has its own."""
     found = set()
+    deadline = time.monotonic() + 1  # a kill is waiting
     queue = [(pid, True) for pid in pids]
     for task, is_leader in queue:
+        if time.monotonic() > deadline:
+            raise TimeoutError("there are too many threads to read")
         try:
             status = _proc(task, "status")
         except ProcessLookupError:
@@ -1267,13 +1271,12 @@ def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def _table(skip: Collection[int] = ()) -> dict[int, _Stat]:
-    """Every process, because the kernel's own lists of children drop entries as siblings exit."""
+def _table(pids: Iterable[int]) -> dict[int, _Stat]:
+    """Ask each process, as the kernel's lists of children drop entries while siblings exit."""
     table = {}
-    for pid in _pids():
-        if pid not in skip:
-            with suppress(ProcessLookupError):
-                table[pid] = _stat(pid)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            table[pid] = _stat(pid)
     return table
 
 
@@ -1328,26 +1331,31 @@ def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional
         process = _Process(undo, pid)
     except ProcessLookupError:
         return None
-    try:
-        wanted = belongs(pid)
-    except ProcessLookupError:
-        if not process.exited():
-            return _hold(undo, pid, belongs)  # only the thread that was read has ended
-        return None
-    return process if wanted and not process.exited() else None
-
-
-def _site_kept_by(host: _Host, pid: int, entry: _Stat) -> Optional[_Site]:
-    """The owned cgroup of another eggcracker, if this process is its keeper."""
-    if entry.session != pid:  # which spares nearly every process the next read
-        return None
-    try:
-        found = re.search(r"/(eggcracker-[0-9a-f]{16}\.scope)/keeper$", _cgroup_of(pid))
-        return _locate(host, pid, found[1]) if found else None
-    except OSError as error:
-        if error.errno in (errno.ESRCH, errno.ENAMETOOLONG):
+    for _ in range(10):
+        with suppress(ProcessLookupError):  # which may be about one thread, so the pidfd decides
+            return process if belongs(pid) and not process.exited() else None
+        if process.exited():
             return None
-        raise
+    raise OSError(f"process {pid} is alive, and cannot be read")
+
+
+def _has_exited(pid: int) -> bool:
+    with ExitStack() as undo:
+        return _hold(undo, pid, lambda _: True) is None
+
+
+def _runs_among(host: _Host, table: Mapping[int, _Stat], pids: Iterable[int]) -> Iterator[_Site]:
+    """The owned cgroups of other eggcrackers whose keepers are among these processes."""
+    for pid in pids:
+        if table[pid].session != pid:  # which spares nearly every process the next read
+            continue
+        try:
+            found = re.search(r"/(eggcracker-[0-9a-f]{16}\.scope)/keeper$", _cgroup_of(pid))
+            if found:
+                yield _locate(host, pid, found[1])
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.ENAMETOOLONG):
+                raise
 
 
 # ---- The target: what may be killed. Nothing here changes anything ----
@@ -1357,6 +1365,7 @@ class _Target(NamedTuple):
     tops: list[_Process]  # to be killed with their descendants
     cgroup: Optional[_Cgroup]  # to be emptied
     in_place: bool = False  # with its own cgroup.kill, and not in a cgroup of ours
+    at_once: bool = False  # the first top is loading a model, and is stopped before all else
 
 
 def _choose_process(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> _Process:
@@ -1389,6 +1398,10 @@ def _choose_cgroup(undo: ExitStack, host: _Host, name: str) -> _Cgroup:
 def _cgroup_name(host: _Host, path: str) -> str:
     """The name of a cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
     given = path.removeprefix("0::")
+    if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
+        raise Refused(
+            f"{path!r} is outside this cgroup namespace; kill it from there", "bad_cgroup"
+        )
     directory = os.path.abspath(given)
     if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
         directory = os.path.normpath(host.mount + directory)
@@ -1400,19 +1413,23 @@ def _cgroup_name(host: _Host, path: str) -> str:
     return directory.removeprefix(host.mount)
 
 
+def _choose_run(undo: ExitStack, host: _Host, site: _Site) -> list[_Cgroup]:
+    try:
+        return [_choose_cgroup(undo, host, f"{site.name}/target")]
+    except FileNotFoundError:  # that run is just starting, or just over
+        return []
+
+
 def _list_target(host: _Host, target: _Target) -> set[int]:
     """The live processes that a kill would take now."""
-    table = _table()
+    table = _table(_pids() if target.tops else ())
     tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
-    pids = {pid for pid in tree if table[pid].state != "Z" or len(_threads(pid)) > 1}
-    for pid in tree:
-        site = _site_kept_by(host, pid, table[pid])
-        if site:
-            with ExitStack() as undo:
-                pids |= _choose_cgroup(undo, host, site.name).members().pids
-    if target.cgroup:
-        pids |= target.cgroup.members().pids
-    return pids
+    pids = {pid for pid in tree if table[pid].state != "Z" or not _has_exited(pid)}
+    with ExitStack() as undo:
+        cgroups = [target.cgroup] if target.cgroup else []
+        for site in _runs_among(host, table, tree):
+            cgroups += _choose_run(undo, host, site)
+        return pids.union(*(cgroup.members().pids for cgroup in cgroups))
 
 
 def _require_reach(host: _Host, target: _Target) -> None:
@@ -1435,22 +1452,27 @@ def _require_reach(host: _Host, target: _Target) -> None:
 class _Wrappers:
     """su and sudo stop when their child does, and its death does not wake them. So we do."""
 
-    def __init__(self, undo: ExitStack, tops: Iterable[_Process]) -> None:
+    def __init__(self, undo: ExitStack) -> None:
+        self.pidfds = undo.enter_context(ExitStack())
         self.running: list[_Process] = []
-        for top in tops:
-            with suppress(ProcessLookupError):
-                self.running += self.hold_above(undo, top.pid)
+        self.looked_at = {0, 1}
 
-    def hold_above(self, undo: ExitStack, pid: int) -> list[_Process]:
-        def is_running_ancestor(other: int) -> bool:
-            return other in _ancestors(pid) and _stat(other).state != "T"
-
-        held = (_hold(undo, other, is_running_ancestor) for other in _ancestors(pid)[:_WRAPPERS])
-        return [process for process in held if process]
+    def note_above(self, pid: int, target: Collection[int] = ()) -> None:
+        """Before a process is stopped, hold those of its nearest ancestors that are running."""
+        with suppress(ProcessLookupError):  # then nothing above it will stop on its account
+            for _ in range(_WRAPPERS):
+                parent = _stat(pid).parent
+                if parent in self.looked_at or parent in target:
+                    return
+                self.looked_at.add(parent)
+                process = _Process(self.pidfds, parent)
+                if _stat(parent).state != "T" and _stat(pid).parent == parent:
+                    self.running.append(process)
+                pid = parent
 
     def wake(self) -> None:
         for process in self.running:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 if _stat(process.pid).state == "T":
                     process.signal(signal.SIGCONT)
 
@@ -1464,7 +1486,9 @@ class _Lookout:
 
     def __init__(self, table: dict[int, _Stat], tops: Sequence[int]) -> None:
         self.before = table
+        self.latest = table  # of the processes that are not held
         self.members = set(_descendants(table, tops))
+        self.seen = set(self.members)  # in the tree at any time, dead or alive
         self.adopters: set[int] = set()
         for pid in tops:
             while pid in table and table[pid].parent not in self.adopters:
@@ -1473,30 +1497,27 @@ class _Lookout:
         # A session is either inherited or new, so no child of the tree is in one of these.
         sessions = {entry.session for entry in table.values()}
         self.foreign = sessions - {table[pid].session for pid in self.members}
+        # Where SIGCHLD is ignored, a child can come and go without leaving a zombie.
+        sigchld = 1 << (signal.SIGCHLD - 1)
+        self.traceless = any(table[pid].ignored & sigchld for pid in self.members)
 
-    def was_still(self, seen: set[int], alive: Collection[int]) -> bool:
-        """No member was born or ended. If SIGCHLD is ignored, no zombie is left to show it."""
-        careless = any(self.before[pid].ignored >> signal.SIGCHLD - 1 & 1 for pid in self.members)
-        ended = any(pid not in alive and self.before[pid].state != "Z" for pid in self.members)
-        return seen <= self.members and not ended and not careless
+    def look_again(self, held: set[int]) -> list[int]:
+        """The processes below these, which are held and alive."""
+        others = set(_pids()) - held
+        self.latest = _table(sorted(others, reverse=True))  # the newest are the likeliest to end
+        tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
+        self.seen.update(tree)
+        if self.traceless:
+            self.seen |= others - self.latest.keys() - self.before.keys()
+        return tree
 
-    def strays(self, powers: Collection[_Powers]) -> frozenset[int]:
-        found = set()
-        for pid, entry in _table().items():
-            with suppress(ProcessLookupError):
-                if self.may_be_lost(pid, entry, powers) and not _has_exited(pid):
-                    found.add(pid)
-        return frozenset(found)
-
-    def may_be_lost(self, pid: int, entry: _Stat, powers: Collection[_Powers]) -> bool:
-        if pid in self.members:  # whoever has inherited the pid was born too late to be its child
-            return self.before[pid].started == entry.started
-        if pid in self.before and self.before[pid].started == entry.started:
-            return False
-        if entry.session in self.foreign or not self.adopts(entry.parent):
-            return False
-        uid = int(_status(pid, "Uid")[0])
-        return not powers or any(each.capable or uid in each.uids for each in powers)
+    def has_changed(self, held: set[int]) -> bool:
+        """Whether any member was born or has ended."""
+        if self.traceless or self.seen != self.members:
+            return True
+        living = {pid for pid in self.members if self.before[pid].state != "Z"}
+        now = _table(living & held)
+        return any(pid not in now or now[pid].reaped != self.before[pid].reaped for pid in living)
 
     def adopts(self, pid: int) -> bool:
         try:
@@ -1504,10 +1525,24 @@ class _Lookout:
         except ProcessLookupError:
             return True  # whoever it was, its children are orphans now
 
+    def may_be_lost(self, pid: int, entry: _Stat, powers: Callable[[], set[_Powers]]) -> bool:
+        if pid in self.before and self.before[pid].started == entry.started:
+            return pid in self.members
+        if pid in self.members:  # it has a dead member's pid, so it is too young to be its child
+            return False
+        if entry.session in self.foreign or not self.adopts(entry.parent):
+            return False
+        uid = int(_status(pid, "Uid")[0])
+        return not powers() or any(each.capable or uid in each.uids for each in powers())
 
-def _has_exited(pid: int) -> bool:
-    with ExitStack() as undo:
-        return _hold(undo, pid, lambda _: True) is None
+    def strays(self, held: set[int]) -> frozenset[int]:
+        powers = functools.cache(lambda: _powers(held))
+        found = set()
+        for pid, entry in self.latest.items():
+            with suppress(ProcessLookupError):
+                if self.may_be_lost(pid, entry, powers) and not _has_exited(pid):
+                    found.add(pid)
+        return frozenset(found if found and self.has_changed(held) else ())
 
 
 class _Capture:
@@ -1519,15 +1554,26 @@ class _Capture:
         self.tops = target.tops
         self.sources = [target.cgroup] if target.cgroup else []
         self.runs: set[_Site] = set()  # whose keepers are in the tree
+        self.wrappers = _Wrappers(attempt.undo)
+        attempt.undo.callback(self.wake_wrappers)
         self.pidfds = attempt.undo.enter_context(ExitStack())
         self.held = {top.pid: top for top in target.tops}
         self.moved: set[_Process] = set()
-        self.seen: set[int] = set()  # in the tree, dead or alive
-        self.lookout: Optional[_Lookout] = None
+        self.lookout: Optional[_Lookout] = None  # once a tree has been listed
         self.began: Optional[float] = None
+        for top in target.tops:
+            self.wrappers.note_above(top.pid)
+
+    def wake_wrappers(self) -> None:
+        if self.began is not None:
+            self.wrappers.wake()
 
     def holds(self, pid: int) -> bool:
         return pid in self.held and not self.held[pid].exited()
+
+    def alive(self) -> set[int]:
+        exited = _readable(process.fd for process in self.held.values())
+        return {pid for pid, process in self.held.items() if process.fd not in exited}
 
     def begin(self) -> float:
         """From here on a failure is no refusal, and the target is killed whatever happens."""
@@ -1542,35 +1588,40 @@ class _Capture:
             self.held[pid] = process
             process.signal(signal.SIGSTOP)
 
-    def list_tree(self) -> list[int]:
-        """The descendants of what is held. A run whose keeper is among them becomes a source."""
-        alive = {pid for pid in self.held if self.holds(pid)}
-        table = _table(skip=alive if self.lookout else ())
+    def take_tree(self) -> bool:
+        """Hold and stop the descendants of what is held. Says whether any was new to us."""
         if self.lookout is None:
-            tops = [top.pid for top in self.tops if top.pid in table and not top.exited()]
+            table = _table(_pids())
+            tops = [top.pid for top in self.tops if not top.exited()]
             if not tops:
                 raise Refused("the target has just ended; look for its orphans", "no_such_process")
             self.lookout = _Lookout(table, tops)
-        tree = [pid for pid in _descendants(table, alive) if pid in table]
-        self.seen.update(tree)
-        for pid in tree:
-            site = _site_kept_by(self.host, pid, table[pid])
-            if site and site not in self.runs:
-                self.sources.append(_choose_cgroup(self.pidfds, self.host, site.name))
-                self.runs.add(site)
-        return tree
-
-    def gather(self) -> None:
-        """Hold and stop every process that can be found now."""
-        tree = self.list_tree() if self.tops else []
+            known, tree = set(), _descendants(table, tops)
+        else:
+            known = set(self.lookout.seen)
+            tree = self.lookout.look_again(self.alive())
+        table = self.lookout.latest
+        for site in set(_runs_among(self.host, table, tree)) - self.runs:
+            self.sources += _choose_run(self.pidfds, self.host, site)
+            self.runs.add(site)
         self.begin()
         for top in self.tops:
             top.signal(signal.SIGSTOP)
         for pid in tree:
-            self.take(pid, lambda child: self.holds(_stat(child).parent))
+            if table[pid].state != "Z" or not _has_exited(pid):
+                self.take(pid, lambda child: self.holds(_stat(child).parent))
+        return self.lookout.seen != known
+
+    def gather(self) -> bool:
+        """Hold and stop all that can be found now. Says whether the tree has grown."""
+        grown = bool(self.tops) and self.take_tree()
+        self.begin()
         for source in self.sources:
-            for pid in source.members().pids:
+            members = source.members().pids
+            for pid in members - self.alive():
+                self.wrappers.note_above(pid, members)
                 self.take(pid, functools.partial(_contains, source))
+        return grown
 
     def move(self, process: _Process, scope: _Scope) -> None:
         """A move takes a bare pid, so the process is checked before it and after it."""
@@ -1581,34 +1632,34 @@ class _Capture:
             scope.target.admit(process)
         except ProcessLookupError:
             return
-        if process.signal(0) or _has_exited(process.pid):
+        if process.signal(0):  # it is unreaped, so the pid was its own throughout
             return
-        if _contains(scope.target, process.pid):
+        newcomer = _hold(self.pidfds, process.pid, functools.partial(_contains, scope.target))
+        if newcomer:
             scope.keeper.process.signal(signal.SIGKILL)  # or it would kill the newcomer
-            home = self.host.mount + _cgroup_of(_stat(process.pid).parent)
-            _write(f"{home}/cgroup.procs", process.pid)
-            raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
+            home = self.host.mount + _cgroup_of(_stat(newcomer.pid).parent)
+            _write(f"{home}/cgroup.procs", newcomer.pid)
+            raise Unproven(f"a new pid {newcomer.pid} was moved; check its cgroup", "pid_recycled")
 
     def settled(self, scope: _Scope) -> bool:
         """One round, which is the last if it finds nothing new. A fork can finish after SIGSTOP but
         not across a move, so its child is either found in the next round or born in our cgroup."""
-        self.gather()
+        grown = self.gather()
         fresh = [process for process in self.held.values() if process not in self.moved]
         for process in fresh:
             self.move(process, scope)
-        return not fresh and all(_is_vacated(source) for source in self.sources)
+        return not grown and not fresh and all(_is_vacated(source) for source in self.sources)
 
     def finish(self, scope: _Scope) -> _Proof:
-        if not self.settled(scope) and not _wait(lambda: self.settled(scope)):
+        self.settled(scope)  # the first round is not timed, as a large tree can take any time
+        if not _wait(lambda: self.settled(scope)):
             raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
-        alive = {pid for pid in self.held if self.holds(pid)}
+        alive = self.alive()
         names = [cgroup.name for cgroup in (scope.target, *self.sources)]
         self.attempt.census = _census(self.host, alive, *names)
-        if self.lookout is None or self.lookout.was_still(self.seen, alive):
-            return _kill(scope.target, self.held.values(), scope.keeper, self.begin())
-        powers = _powers(alive)
+        strays = self.lookout.strays(alive) if self.lookout else frozenset()
         proof = _kill(scope.target, self.held.values(), scope.keeper, self.begin())
-        return proof._replace(strays=self.lookout.strays(powers))
+        return proof._replace(strays=strays)
 
     def abandon(self) -> None:
         """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup."""
@@ -1631,10 +1682,9 @@ def _kill_by_capture(attempt: _Attempt, host: _Host, target: _Target, journal: _
     """Bring running processes into a cgroup of ours, and kill them there."""
     attempt.undo.enter_context(_CAPTURE_LOCK)
     _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
-    wrappers = _Wrappers(attempt.undo, target.tops)
     capture = _Capture(attempt, host, target)
     try:
-        if attempt.mode == "watch":  # a loading model will not wait for a scope
+        if target.at_once:
             capture.begin()
             target.tops[0].signal(signal.SIGSTOP)
             capture.gather()
@@ -1648,8 +1698,6 @@ def _kill_by_capture(attempt: _Attempt, host: _Host, target: _Target, journal: _
         raise
     finally:
         capture.pidfds.close()  # the clean-up needs descriptors too
-        if attempt.acted:
-            wrappers.wake()
     for site in capture.runs:
         attempt.undo.callback(_require_cleared, site)
 
@@ -1664,10 +1712,12 @@ def _kill_in_place(attempt: _Attempt, host: _Host, cgroup: _Cgroup, journal: _Jo
     try:
         members = cgroup.members()
         for pid in members.headless:  # cgroup.kill may miss these
-            held.append(_hold(attempt.undo, pid, functools.partial(_contains, cgroup)))
+            process = _hold(attempt.undo, pid, functools.partial(_contains, cgroup))
+            if process:
+                held.append(process)
         attempt.census = _census(host, members.pids, cgroup.name)
     finally:  # a failed count fails the attempt, but does not spare the target
-        attempt.prove(_kill(cgroup, list(filter(None, held)), keeper, time.monotonic()))
+        attempt.prove(_kill(cgroup, held, keeper, time.monotonic()))
 
 
 def _carry_out(
@@ -3973,11 +4023,11 @@ class _Watch:
         tops = [_choose_process(undo, match.pid, lambda _: self.is_there(match))]
         run = _run_of(match.pid)
         if run:
-            return _Target(tops, _choose_cgroup(undo, host, run))
+            return _Target(tops, _choose_cgroup(undo, host, run), at_once=True)
         if top != match:
             with suppress(Refused):  # a top that has ended or is protected does not spare the match
                 tops.append(_choose_process(undo, top.pid, lambda _: self.is_there(top)))
-        return _Target(tops, None)
+        return _Target(tops, None, at_once=True)
 
     def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
         attempt = _Attempt("watch", "unapproved", f"The workload of pid {top.pid}", _KILL_CAVEAT)
