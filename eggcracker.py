@@ -59,6 +59,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from io import FileIO
 from typing import Any, NamedTuple, NoReturn, Optional, TypedDict, Union
 
 _Json = dict[str, Any]
@@ -1975,14 +1976,17 @@ def _seconds(duration: _Duration) -> Optional[float]:
     if duration is None:
         return None
     decimal = r"(?P<digits>\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?"
-    hexadecimal = r"0x(?:[\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d{1,3})?"
-    form = rf"\s*\+?(?i:(?P<hex>{hexadecimal})|(?P<decimal>{decimal}))(?P<unit>[smhd]?)"
+    hexadecimal = r"0x(?P<hex>[\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d+)?"
+    form = rf"\s*\+?(?P<number>(?i:{hexadecimal}|{decimal}))(?P<unit>[smhd]?)"
     parts = re.fullmatch(form, str(duration), re.ASCII)
     if not parts:
         raise Refused(f"{duration!r} is no duration; write it like 90, 1.5s or 10m", "bad_value")
-    number = float.fromhex(parts["hex"]) if parts["hex"] else float(parts["decimal"])
-    if number == 0 and not (parts["digits"] or "").strip("0."):
+    if not (parts["hex"] or parts["digits"] or "inf").strip("0."):
         return 0
+    try:
+        number = float.fromhex(parts["number"]) if parts["hex"] else float(parts["number"])
+    except OverflowError:
+        return _LONGEST
     seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
     return min(max(seconds, 1e-9), _LONGEST)  # too small for a float is still not zero
 
@@ -2044,13 +2048,17 @@ def _limit_tasks(site: _Site, child: _Process, tasks: int) -> str:
 # ---- The streams, and the terminal ----
 
 
-def _borrow(undo: ExitStack, given: _Descriptor) -> int:
-    """Our own copy of a caller's descriptor, clear of the numbers 0 to 2."""
+def _require_open(given: _Descriptor) -> None:
     try:
-        return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
-    except (OSError, TypeError, ValueError) as error:
+        fcntl.fcntl(given, fcntl.F_GETFD)
+    except (OSError, TypeError, ValueError, OverflowError) as error:
         reason = f"{given!r} is no open descriptor ({error}); give one, or a file"
         raise Refused(reason, "bad_value") from None
+
+
+def _borrow(undo: ExitStack, given: _Descriptor) -> int:
+    """Our own copy of a descriptor, clear of the numbers 0 to 2."""
+    return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
 
 
 def _in_background(fd: int) -> bool:
@@ -2377,6 +2385,7 @@ _PARSED_HEADER = _MIB // 4  # a longer safetensors header is searched, as parsin
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors itself
 _REMEMBERED_FILES = 4096
 _FOLDER_ENTRIES = 1024
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 _PT_LOAD = 1
 _PT_DYNAMIC = 2
@@ -2632,7 +2641,7 @@ class _Model(NamedTuple):
     identity: str
     format: str
     path: str
-    changed: float
+    info: os.stat_result
     seen: str = "opened"
 
 
@@ -2642,7 +2651,7 @@ def _model(fd: int) -> Optional[_Model]:
         return None
     info = os.fstat(fd)
     path = _brief(os.readlink(f"/proc/self/fd/{fd}"))
-    return _Model(_identity(info), kind, path, min(info.st_mtime, info.st_ctime))
+    return _Model(_identity(info), kind, path, info)
 
 
 # ---- Processes ----
@@ -2677,6 +2686,27 @@ def _mapped(task: int, maps: str, execute: str) -> dict[str, str]:
     return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
 
 
+def _access(descriptor: str) -> int:
+    """How a descriptor in /proc was opened: S_IRUSR, S_IWUSR, or both."""
+    return os.lstat(descriptor).st_mode & (stat.S_IRUSR | stat.S_IWUSR)
+
+
+def _is_open_as(pid: int, file: os.stat_result, *access: int) -> bool:
+    """fdinfo gives the inode without asking its filesystem, so no other file can hang this."""
+    with suppress(FileNotFoundError):  # the process has ended
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{fd}"
+            with suppress(FileNotFoundError):  # it is closed
+                same_number = f"\nino:\t{file.st_ino}\n" in _read(f"/proc/{pid}/fdinfo/{fd}")
+                if (
+                    same_number
+                    and _access(path) in access
+                    and os.path.samestat(os.stat(path), file)
+                ):
+                    return True
+    return False
+
+
 class _Memo:
     """What one pass over the processes has learnt, so that the pass takes linear time."""
 
@@ -2704,11 +2734,12 @@ class _Reader:
 
     def tolerant(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
         """None if there is no such file. Any other error is noted as a problem too."""
-        absent = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
         try:
             return self.watched(what, read, *arguments)
+        except ProcessLookupError:
+            raise  # the whole look is spoilt
         except OSError as error:
-            if error.errno not in absent:
+            if error.errno not in _NO_FILE:
                 self.problems.append(_brief(error))
             return None
 
@@ -2747,20 +2778,27 @@ class _Reader:
             while entry.parent and word in _named(self.argv(entry.parent)):
                 entry = _stat(entry.parent)
         boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        if model.changed < boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK"):
+        changed = min(model.info.st_mtime, model.info.st_ctime)
+        if changed < boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK"):
             return False
         if "pytorch" in runtimes:
             return True
+        if _is_open_as(task, model.info, stat.S_IWUSR, stat.S_IWUSR | stat.S_IRUSR):
+            return True
         # An inference server's model is more likely just touched, as `ollama create` does.
         output = int(_status_field(self.text(task, f"task/{task}/io"), "wchar")[0])
-        return output >= _size_in(model.identity)
+        return output >= model.info.st_size
 
     def named(self, task: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
         def entries(folder: str) -> list[str]:
             with os.scandir(folder) as listing:
                 return [entry.path for _, entry in zip(range(_FOLDER_ENTRIES), listing)]
 
-        for word in _named(self.argv(task)):
+        argv = self.argv(task)
+        outputs = re.findall(r"\0(?:-o|--[\w-]*(?:out|save)[\w-]*)[=\0]([^\0]*)", "\0".join(argv))
+        for word in _named(argv):
+            if word in outputs and _named(argv).count(word) == 1:
+                continue
             path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             paths = [path]
             if "vllm" in runtimes:  # while it serves, only the folder's name is left
@@ -2774,12 +2812,19 @@ class _Reader:
         """The models that a process has mapped, names in its arguments, or has open for reading."""
 
         def if_only_read(path: str) -> Any:
-            access = os.lstat(path).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # of the descriptor
-            return _examine(path, parse) if access == stat.S_IRUSR else None
+            return _examine(path, parse) if _access(path) == stat.S_IRUSR else None
+
+        def if_still_mapped(file: str, path: str) -> Any:
+            try:
+                return _examine(path, parse)
+            except FileNotFoundError:  # the path names a range of addresses, which can change
+                if file in _proc(task, "maps"):
+                    raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
+                return None
 
         task = _live_thread(pid)
         for file, path in _mapped(task, self.text(task, "maps"), ".").items():
-            model = self.tolerant(file, _examine, path, parse)
+            model = self.tolerant(file, if_still_mapped, file, path)
             if model:
                 yield model._replace(seen="mapped")
         for model in self.named(task, runtimes, parse):
@@ -2819,12 +2864,13 @@ class _Reader:
 
     def kindred_parent(self, pid: int, uid: int, kin: set[str], memo: _Memo) -> Optional[_Life]:
         """A parent that cannot be read is not known to be part of the workload, so it is spared."""
-        try:
+        problems = len(self.problems)
+        with suppress(OSError):
             parent = _life(_stat(pid).parent)
-            if _uid(parent.pid) == uid and self.runtimes(parent.pid, memo) & kin:
-                return parent if _stat(pid).parent == parent.pid else None
-        except OSError:
-            pass
+            related = _uid(parent.pid) == uid and self.runtimes(parent.pid, memo) & kin
+            del self.problems[problems:]  # they are the parent's, and its own look reports them
+            if related and _stat(pid).parent == parent.pid:
+                return parent
         return None
 
 
@@ -2864,8 +2910,10 @@ def _digest(path: str) -> str:
 def _model_at(path: str) -> Optional[_Model]:
     try:
         model: Optional[_Model] = _examine(path, _model)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in _NO_FILE:
+            return None
+        raise
     return model
 
 
@@ -3023,18 +3071,19 @@ class _Approvals:
         identities = [model.identity for model in models.values() if model]
         return {"path": self.path(name), "name": name, "seal": record["seal"], "models": identities}
 
-    def mark(self, cgroup: _Cgroup, mark: _Json) -> None:
+    def mark(self, undo: ExitStack, cgroup: _Cgroup, mark: _Json) -> None:
         """Mark, and then read the record again. `revoke` deletes the record and then looks for
         marks, so one of the two sees the other."""
         os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
+        with suppress(FileNotFoundError):  # which the load below refuses
+            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
+            fcntl.flock(_closing(undo, os.open(mark["path"], os.O_RDONLY)), fcntl.LOCK_SH)
         if self.load(mark["name"])["seal"] != mark["seal"]:
             raise Refused(f"{mark['name']} has just been revoked; see `approvals`", "approval")
 
     def permit(self, run: str) -> _Permit:
         """What a run may load: nothing, unless its cgroup's mark names a standing approval."""
-        if not self.listing()["approvals"] and not _is_admin():
-            return _NO_PERMIT
-        if not _is_admin():
+        if not _is_admin() and self.listing()["approvals"]:
             raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
         mark = _mark_of(_find_host().mount + run)
         if mark is None:
@@ -3057,21 +3106,14 @@ class _Approvals:
                     if mark and mark["path"] == path:
                         yield os.path.realpath(directory)
 
-    def revoke(self, name: str) -> _Json:
-        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
-        path = self.path(name)
-        host = _checked_host()
-        _require_sight_of_marks(host)
-        recorded = os.path.lexists(path)
-        if recorded:
-            os.unlink(path)
+    def end_runs(self, host: _Host, path: str) -> tuple[list[_Json], list[str]]:
+        """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
         runs: list[str] = []
-        doubts = []
+        kills, doubts = [], []
         try:
             runs.extend(self.marked_runs(host, path))
         except OSError as error:
             doubts.append(f"not every cgroup could be read ({error})")
-        kills = []
         for directory in runs:
             receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
             if isinstance(failure, Refused) and _is_gone(directory):
@@ -3079,22 +3121,53 @@ class _Approvals:
             kills.append(receipt)
             if failure:
                 doubts.append("a run may be alive")
-        if recorded:
+        return kills, doubts
+
+    def revoke(self, name: str) -> _Json:
+        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
+        path = self.path(name)
+        host = _checked_host()
+        sees_all = _require_sight_of_marks(host)
+        with ExitStack() as undo:
+            try:
+                record = _closing(undo, os.open(path, os.O_PATH | os.O_NOFOLLOW))
+            except (FileNotFoundError, NotADirectoryError):
+                record = None
+            if record is not None:
+                os.unlink(path)
+            kills, doubts = self.end_runs(host, path)
+            if record is None and not kills and not doubts:
+                raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
+            if not sees_all and not (record is not None and _wait(lambda: _is_unlocked(record))):
+                doubts.append("a run may be alive outside this cgroup namespace")
+        if record is not None:
             _sync_folder(path)
         if doubts:
             raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
-        if not recorded and not runs:
-            raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
         return {"result": "REVOKED", "name": name, "kills": kills}
 
 
-def _require_sight_of_marks(host: _Host) -> None:
+def _is_unlocked(record: int) -> bool:
+    try:
+        _examine(
+            f"/proc/self/fd/{record}", lambda fd: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        )
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _require_sight_of_marks(host: _Host) -> bool:
+    """Refuse unless we see every cgroup, or at least our container's. Says whether it is all."""
     in_first_user_namespace = _read("/proc/self/uid_map").split() == ["0", "0", str(2**32 - 1)]
     if not (_is_admin() and in_first_user_namespace):
         raise Refused("without CAP_SYS_ADMIN, approved runs cannot be seen; use sudo", "privilege")
-    is_whole = _is_gone(f"{host.mount}/cgroup.type")  # only the true root lacks it
-    if not is_whole and os.readlink("/proc/self/ns/cgroup") != os.readlink("/proc/1/ns/cgroup"):
-        raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
+    if _is_gone(f"{host.mount}/cgroup.type"):  # only the true root lacks it
+        return True
+    with suppress(PermissionError):
+        if os.readlink("/proc/self/ns/cgroup") == os.readlink("/proc/1/ns/cgroup"):
+            return False
+    raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
 
 
 # ---- run ----
@@ -3120,6 +3193,9 @@ def _run(
     caveat = "this does not show what it did, or had others do, while it ran"
     with _Attempt("run", None, "The command's tree", caveat) as attempt:
         # These come first, while a descriptor that the caller has closed is not yet one of ours.
+        for given in (*streams, cancel):
+            if given is not None:
+                _require_open(given)
         lent = _lend_streams(attempt.undo, streams)
         cancel_fd = None if cancel is None else _borrow(attempt.undo, cancel)
         host = attempt.check_host(limit_tasks=tasks is not None)
@@ -3145,7 +3221,7 @@ def _run(
         command = _Run(attempt, host, launch, limits, lent)
         log.phase("admitted")
         if mark:
-            _Approvals(state_dir).mark(command.cgroup, mark)
+            _Approvals(state_dir).mark(attempt.undo, command.cgroup, mark)
         command.supervise(log, interrupts or _Interrupts(attempt.undo), cancel_fd)
     return attempt.receipt()
 
@@ -3258,8 +3334,13 @@ def _layers_report(mount: _Mount) -> bool:
     """From Linux 6.5 the filesystems below an overlay report its opens, if we can see them."""
     release = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
     options = re.findall(r"(?:lower|upper)dir\+?=([^,]*)", mount.options)
-    layers = [layer for option in options for layer in option.split(":") if layer.startswith("/")]
-    return release >= [6, 5] and mount.point != "/" and all(map(os.path.isdir, layers))
+    layers = [layer for option in options for layer in option.split(":")]
+    beside = os.path.dirname(mount.point)  # a guess, for a layer that was given as a relative path
+    try:
+        names = {name for layer in layers for name in os.listdir(os.path.join(beside, layer))}
+        return release >= [6, 5] and mount.point != "/" and names >= set(os.listdir(mount.point))
+    except OSError:
+        return False
 
 
 def _cover(mount: _Mount, listener: int, asker: socket.socket) -> None:
@@ -3294,7 +3375,7 @@ def _ask(link: socket.socket, question: str, **facts: Any) -> tuple[_Json, Optio
     return answer, fd
 
 
-# ---- The observer: it reads workloads' files, and has no power to kill ----
+# ---- The observer: it reads workloads' files, and gives up the power to signal ----
 
 _CAP_DAC_READ_SEARCH = 1 << 2
 _CAP_SYS_PTRACE = 1 << 19
@@ -3352,14 +3433,13 @@ class _Crew:
         self.stalled: set[str] = set()
         self.hung: dict[_Reader, str] = {}
 
-    def submit(self, lane: object, tasks: Iterable[_Task]) -> int:
-        """Add the tasks that are not waiting already, and return the length of the lane."""
+    def submit(self, lane: object, tasks: Iterable[_Task]) -> None:
+        """Add the tasks that are not waiting already."""
         with self.lock:
             if lane not in self.lanes:
                 self.lanes[lane] = OrderedDict()
                 threading.Thread(target=self.work, args=(lane,)).start()
             self.lanes[lane].update(dict.fromkeys(tasks))
-            return len(self.lanes[lane])
 
     def next_task(self, lane: object, reader: _Reader) -> Optional[_Task]:
         with self.lock:
@@ -3400,22 +3480,24 @@ class _Crew:
             self.complain(task, "reading it hangs")
 
 
-class _Hasher(threading.Thread):
-    """The SHA-256 of one model, which can take minutes."""
+class _Hasher:
+    """The SHA-256 of one model, which can take minutes and so has a thread of its own."""
 
-    def __init__(self, fd: int) -> None:
-        super().__init__()
-        self.fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_NONBLOCK)
+    def __init__(self) -> None:
         self.digest: Optional[str] = None
+        self.done = False
         self.moved = time.monotonic()
-        self.start()
+
+    def begin(self, fd: int) -> None:
+        threading.Thread(target=self.run, args=(os.dup(fd),)).start()
 
     def progress(self) -> None:
         self.moved = time.monotonic()
 
-    def run(self) -> None:
-        with suppress(OSError), open(self.fd, "rb"):  # a missing digest is a problem for its user
-            self.digest = _sha256(self.fd, self.progress)
+    def run(self, fd: int) -> None:
+        with suppress(OSError), open(fd, "rb"):  # a missing digest is reported by whoever needs it
+            self.digest = _sha256(fd, self.progress)
+        self.done = True
 
 
 class _Undecided(Exception):
@@ -3495,22 +3577,24 @@ class _Observer:
         """A hash starts here, while the file is at hand."""
         model = _model(fd)
         if model and model.identity not in self.hashers and self.might_be_approved(model, permit()):
-            if len(self.hashers) >= _REMEMBERED_FILES:
-                del self.hashers[next(iter(self.hashers))]
-            self.hashers[model.identity] = _Hasher(fd)
+            hasher = _Hasher()
+            if self.hashers.setdefault(model.identity, hasher) is hasher:  # of all the threads
+                hasher.begin(fd)
+            for identity in list(self.hashers)[:-_REMEMBERED_FILES]:
+                self.hashers.pop(identity, None)
         return model
 
     def is_approved(self, model: _Model, permit: _Permit) -> bool:
         if not self.might_be_approved(model, permit):
             return model.identity in permit.identities
         hasher = self.hashers.get(model.identity)
-        if hasher and hasher.is_alive():
+        if hasher and not hasher.done:
             if time.monotonic() - hasher.moved < _PATIENCE:
                 raise _Undecided
         elif hasher and hasher.digest:
             return hasher.digest in permit.digests
         elif hasher:
-            self.hashers.pop(model.identity, None)  # so that the next look tries again
+            self.hashers.pop(model.identity, None)  # to try again when it is next in sight
         raise TimeoutError(f"{model.path} could not be hashed")
 
     def find_match(self, reader: _Reader, life: _Life, runtimes: set[str]) -> Optional[_Match]:
@@ -3548,11 +3632,10 @@ class _Observer:
             runtimes = match.profile.runtimes
             kin = {*runtimes, *match.profile.servers}
             found.update(match.facts(pid))
-        problems = list(reader.problems)
-        top = reader.top(life, kin, memo)
-        # A parent's problems are its own, and those of an unapproved match no longer matter.
         unapproved = bool(match and match.why_unapproved)
-        reader.problems[:] = [] if unapproved else problems
+        if unapproved:
+            reader.problems.clear()  # what could not be read no longer matters
+        top = reader.top(life, kin, memo)
         found.update(runtimes=sorted(runtimes), top_pid=top.pid, cgroup=_run_of(pid))
         if not process.exited():  # only now is all of that known to be about one process
             _tell(self.link, "matches" if match else "partial", found=found, life=life, top=top)
@@ -3691,7 +3774,7 @@ class _Listener:
             opened = (life, event.file, bool(event.mask & _FAN_CLOSE_NOWRITE))
             lanes.setdefault(life.pid, []).append(_Task(self.follow_handle, opened, life.pid))
         for pid, tasks in lanes.items():
-            if self.crew.submit(pid, []) > _QUEUED_OPENS:
+            if len(self.crew.lanes.get(pid, ())) > _QUEUED_OPENS:
                 self.lost = True
             else:
                 self.crew.submit(pid, tasks)
@@ -3717,13 +3800,13 @@ class _Listener:
         return path
 
     def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, bool]) -> None:
-        life, file, was_read = opened
+        life, file, was_closed = opened
 
         def follow() -> None:
             with ExitStack() as undo:
                 path = self.open_handle(undo, file)
                 if path:
-                    _examine(path, functools.partial(self.note, life, was_read))
+                    _examine(path, functools.partial(self.note, life, was_closed))
 
         try:
             reader.watched(file.hex(), follow)
@@ -3731,26 +3814,28 @@ class _Listener:
             if error.errno not in (errno.ESTALE, errno.ESRCH):  # the file or the process is gone
                 raise
 
-    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, _Event, float]) -> None:
-        life, event, _ = opened
+    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, FileIO, bool]) -> None:
+        life, file, was_closed = opened
 
         def follow() -> None:
-            with suppress(ProcessLookupError), ExitStack() as undo:
-                if stat.S_ISREG(os.fstat(_closing(undo, event.fd)).st_mode):
-                    self.note(life, bool(event.mask & _FAN_CLOSE_NOWRITE), event.fd)
+            with suppress(ProcessLookupError), file:
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    self.note(life, was_closed, file.fileno())
 
-        reader.watched(str(opened), follow)
+        if not file.closed:  # as it is if the task was repeated, and then its first try came back
+            reader.watched(str(id(file)), follow)
 
     def read_descriptors(self, reader: _Reader, group: int) -> None:
         """Serve one filesystem that has no handles, until it is unmounted."""
 
         def read_one() -> None:  # one at a time, since the kernel's open of each can be slow
-            events = list(_events(group, 32))
-            for life, event in self.each_in_scope(events):
-                task = _Task(self.follow_descriptor, (life, event, time.monotonic()), life.pid)
-                self.crew.submit(life.pid, [task])
+            (event,) = _events(group, 32)
+            lives = [life for life, _ in self.each_in_scope([event])]
+            if not lives or event.fd < 0:
+                _LIBC.close(event.fd)
                 return
-            _LIBC.close(events[0].fd)
+            opened = (lives[0], FileIO(event.fd), bool(event.mask & _FAN_CLOSE_NOWRITE))
+            self.crew.submit(event.pid, [_Task(self.follow_descriptor, opened, event.pid)])
 
         while _marked_devices(group):
             while _readable([group], _SWEEP_SECONDS):
@@ -3763,13 +3848,13 @@ class _Listener:
         self.fallbacks.remove(group)
         os.close(group)
 
-    def note(self, life: _Life, was_read: bool, fd: int) -> None:
+    def note(self, life: _Life, was_closed: bool, fd: int) -> None:
         """An open does not say whether it was for reading. The close does, and until then /proc."""
         observer = self.observer
         model = observer.read_model(lambda: observer.permit(life.pid), fd)
         if model:
             known = list(observer.opened.get(life, {}).items())
-            if was_read:
+            if was_closed or _is_open_as(life.pid, os.fstat(fd), stat.S_IRUSR):
                 known.append((model.identity, model))
             observer.opened[life] = dict(list(dict(known).items())[-_REMEMBERED_MODELS:])
         if model or (life in observer.opened and _known_runtimes(fd)):
@@ -3784,10 +3869,10 @@ class _Listener:
         try:
             settled = self.observer.look(reader, pid, _Memo())
         except _Undecided:
-            settled, again = False, min(again or 1, 0.1)
-        if again and pid in self.timers:
+            settled, again = False, min(again, 0.1)
+        if pid in self.timers:
             self.timers.pop(pid).cancel()
-        if not settled and 0 < again < _SWEEP_SECONDS / 2:
+        if not settled and again < _SWEEP_SECONDS / 2:
             self.timers[pid] = threading.Timer(again, self.look_soon, (pid, again * 2))
             self.timers[pid].start()
 

@@ -1,5 +1,6 @@
 """Usage. Nothing here gets as far as acting, so none of it needs root."""
 
+import re
 import subprocess
 import sys
 
@@ -64,3 +65,11 @@ def test_a_usage_error_is_one_line(words, hint):
     assert result.returncode == (125 if words.startswith("run") else 2)
     assert result.stdout == "" and result.stderr.count("\n") == 1
     assert hint in result.stderr.removesuffix("see --help\n")
+
+
+@pytest.mark.parametrize("verb", eggcracker._COMMANDS)
+def test_each_command_has_its_own_help(verb):
+    text = subprocess.check_output([sys.executable, "-I", "-S", SCRIPT, verb, "--help"], text=True)
+    assert f"sudo eggcracker {verb}" in text.partition("examples")[2]
+    for option in re.findall(r"--[a-z][a-z-]+", text.partition("\n\n")[0]):
+        assert re.search(rf"(?m)^  {option}\b.*\s\s+[a-z]+ ", text), option

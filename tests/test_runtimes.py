@@ -62,14 +62,14 @@ def llama_row(program, *flags):
 
 
 def static_row(build):
-    argv = [HOME / "static" / build, "-m", GGUF, "-n", "6", PROMPT]
+    argv = [HOME / "static" / build, "-m", GGUF, "-n", "2", PROMPT]
     return "content.gguf-llama", argv, "", {}
 
 
 GPT4ALL = f"""
 import sys; sys.path.insert(0, "{HOME}/gpt4all")
 import gpt4all
-print(gpt4all.GPT4All("{GGUF}", allow_download=False).generate("{PROMPT}", 12, temp=0))
+print(gpt4all.GPT4All("{GGUF}", allow_download=False).generate("{PROMPT}", max_tokens=12, temp=0))
 """
 FILL = "model = blank(); model.load_state_dict({}, strict=False)"
 # name: the profile, the command, its script (None for a server), and its environment
@@ -231,7 +231,7 @@ print(flush=True); time.sleep(60)"""
 @pytest.mark.parametrize("ollama", [OLLAMA, OLD_OLLAMA], ids=["0.24", "0.5"])
 def test_ollama_may_manage_models(lab, env, ollama):
     """The pull finds no registry in this namespace, so it shows only that the attempt lives."""
-    (lab.dir / "Modelfile").write_text(f"FROM {GGUF}")
+    (lab.dir / "Modelfile").write_text(f"FROM {GGUF if ollama == OLLAMA else FOLDER}")
     env = {**env, "OLLAMA_MODELS": f"{env['HOME']}/models"}
     options = {
         "uid": lab.uid,

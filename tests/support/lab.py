@@ -239,7 +239,7 @@ class Lab:
         return [*TOOL[:-1], shutil.copy(SCRIPT, self.dir)]
 
     def scopes(self):
-        folders = (Path(folder) for folder, _, _ in os.walk(mount_point()) if SYSTEMD)
+        folders = (Path(folder) for folder, _, _ in (os.walk(mount_point()) if SYSTEMD else ()))
         return {folder for folder in folders if folder.name.startswith("eggcracker-")}
 
     def leftovers(self):
