@@ -45,6 +45,7 @@ import functools
 import gc
 import hashlib
 import json
+import operator
 import pwd
 import re
 import resource
@@ -129,8 +130,11 @@ def _closing(undo: ExitStack, fd: int) -> int:
 
 
 def _read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.read())
+    fd = os.open(path, os.O_RDONLY)  # open() would double the system calls of a large capture
+    try:
+        return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 16), b"")))
+    finally:
+        os.close(fd)
 
 
 def _write(path: str, value: object) -> None:
@@ -188,6 +192,9 @@ class _Stat(NamedTuple):
     ignored: int  # a mask of signals
 
 
+_STAT_FIELDS = operator.itemgetter(3, 4, 6, 9, 11, 22, 33)  # those above, as proc(5) numbers them
+
+
 def _proc(pid: int, file: str) -> str:
     """A process's file in /proc. ProcessLookupError says that this very process is gone."""
     try:
@@ -197,10 +204,9 @@ def _proc(pid: int, file: str) -> str:
 
 
 def _stat(pid: int) -> _Stat:
-    # The name before these fields may hold any byte. proc(5) numbers them from 3.
-    field = _proc(pid, "stat").rpartition(") ")[2].split()
-    numbers = (int(field[number - 3]) for number in (4, 6, 9, 11, 22, 33))
-    return _Stat(field[0], *numbers)
+    after_name = _proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
+    state, *numbers = _STAT_FIELDS(["", "pid", "name", *after_name.split()])
+    return _Stat(state, *map(int, numbers))
 
 
 def _status(pid: int, key: str) -> list[str]:
@@ -1209,7 +1215,7 @@ def _prove_main(words: list[str]) -> int:
 
 
 if _IS_COMMAND and {_PREFLIGHT, _PROBE} & set(sys.argv[1:4]) and sys.argv[1].startswith("-"):
-    sys.exit(_prove_main(sys.argv[1:]))
+    os._exit(_prove_main(sys.argv[1:]))  # no output is buffered, and no later line is run
 
 
 # ==== 2 Capture: choose running processes, refuse the protected, stop and move them ===============
@@ -3940,6 +3946,7 @@ class _Listener:
                 self.cover_all()
             if self.group is not None and self.group in ready:
                 self.read_handles(self.group)
+                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events, and wakes no one
             now = time.monotonic()
             if now - ticked >= _HANG_SECONDS / 2:
                 ticked = now
@@ -4336,7 +4343,7 @@ def _overview(words: list[str]) -> int:
     example = "sudo eggcracker run --timeout 10m -- make -j4\n  eggcracker kill --help"
     parser = _Parser(f"({' | '.join([_PREFLIGHT, *_COMMANDS])} | ...)", about, example)
     if not words:
-        parser.print_help()
+        _say(_STDOUT, parser.format_help().rstrip())
         return 2
     parser.parse_known_args(words)  # which answers --help and --version
     parser.error(f"did not expect {words[0]!r}")
@@ -4474,4 +4481,4 @@ def _main() -> int:
 
 
 if _IS_COMMAND:
-    sys.exit(_main())
+    os._exit(_main())  # no output is buffered, and tearing Python down takes 10 ms

@@ -142,6 +142,7 @@ def test_a_load_on_fuse(lab):
 
 
 @pytest.mark.parametrize("layer", ["in sight", "unmounted", "unmounted with its folder"])
+@pytest.mark.old_kernel
 def test_a_load_on_an_overlay(lab, layer):
     mounts = Mounts(lab)
     lower = below = mounts.mount("below", "tmpfs")
