@@ -187,12 +187,15 @@ class _Stat(NamedTuple):
     parent: int
     session: int
     flags: int
-    reaped: int  # the page faults of the children that it has waited for
+    faults: int
+    reaped_faults: int  # of the children that it has waited for
     started: int  # in clock ticks since boot
     ignored: int  # a mask of signals
 
 
-_STAT_FIELDS = operator.itemgetter(3, 4, 6, 9, 11, 22, 33)  # those above, as proc(5) numbers them
+_STAT_FIELDS = operator.itemgetter(
+    3, 4, 6, 9, 10, 11, 22, 33
+)  # those above, as proc(5) numbers them
 
 
 def _proc(pid: int, file: str) -> str:
@@ -297,7 +300,7 @@ def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) ->
                 os._exit(125)
     # This also stops waiting at an error, which says that a host program has reaped it.
     undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG) != 0, 1)
-    undo.callback(link.close)  # first, since a hang-up ends a child that we fail to hold
+    undo.callback(link.close)  # before that wait, as a hang-up ends a child that we fail to hold
     process = _Process(undo, pid)
     undo.callback(process.signal, signal.SIGKILL)
     return _Child(process, link)
@@ -306,7 +309,7 @@ def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) ->
 # ---- Cgroups ----
 
 
-def _walk(top: str) -> Iterator[str]:
+def _walk(top: str, seconds: float = float("inf")) -> Iterator[str]:
     """A short path to each cgroup below this one, deepest first, and then to this one.
 
     A workload can nest cgroups past PATH_MAX and any limit on recursion or descriptors, so one
@@ -325,7 +328,10 @@ def _walk(top: str) -> Iterator[str]:
     with ExitStack() as undo:
         here = _closing(undo, os.open(top, os.O_DIRECTORY))
         trail = [(top, folders())]
+        deadline = time.monotonic() + seconds
         while trail:
+            if time.monotonic() > deadline:
+                raise TimeoutError("there are too many cgroups to list")
             name, unvisited = trail[-1]
             if unvisited:
                 below = unvisited.pop()
@@ -381,13 +387,10 @@ class _Cgroup:
 
     def members(self) -> _Members:
         """The processes here and below. Unlike "populated", lists can miss a task that moves."""
-        deadline = time.monotonic() + _PATIENCE
         pids: set[int] = set()
         threads: set[int] = set()
         cgroups = 0
-        for path in _walk(self.path):
-            if time.monotonic() > deadline:
-                raise TimeoutError("there are too many cgroups to list")
+        for path in _walk(self.path, _PATIENCE):
             pids |= _listed(f"{path}/cgroup.procs")
             threads |= _listed(f"{path}/cgroup.threads")
             cgroups += 1
@@ -395,7 +398,8 @@ class _Cgroup:
         for thread in threads - pids:
             with suppress(ProcessLookupError):
                 owners.add(int(_status(thread, "Tgid")[0]))
-        return _Members(pids | owners, owners - pids, cgroups - 1)
+        # cgroup.procs also keeps a dead main thread whose live threads were moved elsewhere.
+        return _Members((pids & threads) | owners, owners - pids, cgroups - 1)
 
 
 # ---- The host, and preflight ----
@@ -860,6 +864,14 @@ class _Proof(NamedTuple):
     unaided: bool = False  # a command had ended by itself, and left nothing to kill
 
 
+def _stop(processes: Iterable[_Process]) -> float:
+    """Returns the time at which the kill began."""
+    began = time.monotonic()
+    for process in processes:
+        process.signal(signal.SIGSTOP)
+    return began
+
+
 def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: float) -> _Proof:
     """Kill a cgroup and the held processes, wherever those are, and look at what is left."""
 
@@ -871,8 +883,6 @@ def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: f
             process.signal(signal.SIGKILL)
         return _wait(lambda: not cgroup.populated(), 0.25)
 
-    for process in held:
-        process.signal(signal.SIGSTOP)
     empty = _wait(strike)
     milliseconds = None
     if empty:
@@ -908,17 +918,23 @@ def _sha256(fd: int, progress: Callable[[], None] = lambda: None) -> str:
 
 def _commit(folder: str) -> Optional[str]:
     """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
+
+    def start_of(name: str) -> str:
+        with ExitStack() as undo:  # in /tmp it may be anyone's, and a FIFO or endless
+            fd = _closing(undo, os.open(f"{folder}/{name}", os.O_RDONLY | os.O_NONBLOCK))
+            return os.fsdecode(os.read(fd, 1 << 20))
+
     try:
-        if '\nname = "eggcracker"\n' not in _read(f"{folder}/pyproject.toml"):
+        if '\nname = "eggcracker"\n' not in start_of("pyproject.toml"):
             return None
-        head = _read(f"{folder}/.git/HEAD").removeprefix("ref:").strip()
+        head = start_of(".git/HEAD").removeprefix("ref:").strip()
         if "/" not in head:
             text = head
         elif _is_gone(f"{folder}/.git/{head}"):
-            text = _read(f"{folder}/.git/packed-refs")
+            text = start_of(".git/packed-refs")
         else:
-            text = _read(f"{folder}/.git/{head}")
-    except OSError:
+            text = start_of(f".git/{head}")
+    except (OSError, ValueError):
         return None
     found = re.search(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(head)})?$", text)
     return found[1] if found else None
@@ -1089,7 +1105,8 @@ def probe() -> _Json:
         attempt.census = _census(host, pids, scope.target.name)
         attempt.heed_interrupts()
         attempt.acted = True
-        attempt.prove(_kill(scope.target, [parent, child], scope.keeper, time.monotonic()))
+        began = _stop([parent, child])
+        attempt.prove(_kill(scope.target, [parent, child], scope.keeper, began))
     return attempt.receipt()
 
 
@@ -1104,7 +1121,10 @@ _STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3, "UNAPPROVED": 4}
 def _send(fd: int, data: bytes, seconds: Optional[float]) -> bytes:
     """Write for as long as the reader makes room within this time, and return what is left."""
     while data and _poll({fd: select.POLLOUT}, seconds):
-        written = os.write(fd, data[: select.PIPE_BUF])  # a pipe that polls ready takes this much
+        try:
+            written = os.write(fd, data[: select.PIPE_BUF])  # a ready pipe takes this much at once
+        except BlockingIOError:
+            break
         data = data[written:]
     return data
 
@@ -1214,6 +1234,7 @@ def _prove_main(words: list[str]) -> int:
     return _report(lambda: preflight(options.get("operator")))
 
 
+# Only `--operator USER` can come before these two commands.
 if _IS_COMMAND and {_PREFLIGHT, _PROBE} & set(sys.argv[1:4]) and sys.argv[1].startswith("-"):
     os._exit(_prove_main(sys.argv[1:]))  # no output is buffered, and no later line is run
 
@@ -1223,6 +1244,8 @@ if _IS_COMMAND and {_PREFLIGHT, _PROBE} & set(sys.argv[1:4]) and sys.argv[1].sta
 __all__ += ["kill_cgroup", "kill_tree"]
 
 _Path = Union[str, os.PathLike[str]]
+_MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
+_PR_GET_CHILD_SUBREAPER = 37
 _PF_KTHREAD = 0x00200000
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 _WRAPPERS = 8  # how many ancestors may stop with their child
@@ -1276,6 +1299,14 @@ class _Journal:
 
 def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _uid(pid: int) -> int:
+    """The effective uid."""
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except FileNotFoundError:
+        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
 
 
 def _table(pids: Iterable[int]) -> dict[int, _Stat]:
@@ -1425,6 +1456,10 @@ def _choose_run(undo: ExitStack, host: _Host, site: _Site) -> list[_Cgroup]:
         return [_choose_cgroup(undo, host, f"{site.name}/target")]
     except FileNotFoundError:  # that run is just starting, or just over
         return []
+    except Refused as refusal:
+        if refusal._code == "bad_cgroup":  # no run is like that, and it must not spare the tree
+            return []
+        raise
 
 
 def _list_target(host: _Host, target: _Target) -> set[int]:
@@ -1501,6 +1536,14 @@ class _Lookout:
             while pid in table and table[pid].parent not in self.adopters:
                 pid = table[pid].parent
                 self.adopters.add(pid)
+        if not _adopts_orphans():
+            self.adopters.discard(os.getpid())  # of no other process can we tell
+        self.uids = set()
+        for pid in self.members:
+            try:
+                self.uids.add(_uid(pid))
+            except ProcessLookupError:
+                self.uids.add(0)  # it may have been root, whose children can be anyone
         # A session is either inherited or new, so no child of the tree is in one of these.
         sessions = {entry.session for entry in table.values()}
         self.foreign = sessions - {table[pid].session for pid in self.members}
@@ -1519,37 +1562,59 @@ class _Lookout:
         return tree
 
     def has_changed(self, held: set[int]) -> bool:
-        """Whether any member was born or has ended."""
+        """Whether a member was born, has ended, or may have forked or reaped unseen."""
         if self.traceless or self.seen != self.members:
             return True
-        living = {pid for pid in self.members if self.before[pid].state != "Z"}
-        now = _table(living & held)
-        return any(pid not in now or now[pid].reaped != self.before[pid].reaped for pid in living)
+        then = {pid: self.before[pid] for pid in self.members if self.before[pid].state != "Z"}
+        now = _table(then.keys() & held)
+        return any(pid not in now or _faults(now[pid]) != _faults(then[pid]) for pid in then)
 
-    def adopts(self, pid: int) -> bool:
-        try:
-            return pid in self.adopters or (pid != 0 and _status(pid, "NSpid")[-1] == "1")
-        except ProcessLookupError:
-            return True  # whoever it was, its children are orphans now
+    def may_be_an_orphan(self, pid: int, entry: _Stat) -> bool:
+        """Whether a process that was born since the first listing could be a member's child."""
+        if entry.session in self.foreign or entry.parent == 0:
+            return False
+        adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
+        uids = set(map(int, _status(pid, "Uid")))
+        return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
 
-    def may_be_lost(self, pid: int, entry: _Stat, powers: Callable[[], set[_Powers]]) -> bool:
-        if pid in self.before and self.before[pid].started == entry.started:
-            return pid in self.members
-        if pid in self.members:  # it has a dead member's pid, so it is too young to be its child
-            return False
-        if entry.session in self.foreign or not self.adopts(entry.parent):
-            return False
-        uid = int(_status(pid, "Uid")[0])
-        return not powers() or any(each.capable or uid in each.uids for each in powers())
+    def newborn_orphans(self, held: set[int]) -> set[int]:
+        """One that keeps forking and exiting may be gone when it is read, so then look again."""
+        found = set()
+        for _ in range(10):
+            missed = False
+            # This also leaves out whoever has a dead member's pid: it is too young to be its child.
+            for pid in sorted(set(_pids()) - held - self.before.keys(), reverse=True):
+                try:
+                    if not self.may_be_an_orphan(pid, _stat(pid)):
+                        continue
+                    if not _has_exited(pid):
+                        found.add(pid)
+                except ProcessLookupError:
+                    pass
+                missed = True
+            if found or not missed:
+                break
+        return found
 
     def strays(self, held: set[int]) -> frozenset[int]:
-        powers = functools.cache(lambda: _powers(held))
-        found = set()
-        for pid, entry in self.latest.items():
-            with suppress(ProcessLookupError):
-                if self.may_be_lost(pid, entry, powers) and not _has_exited(pid):
-                    found.add(pid)
-        return frozenset(found if found and self.has_changed(held) else ())
+        orphans = self.newborn_orphans(held)
+        if orphans and not self.has_changed(held):
+            orphans = set()
+        for pid in (self.members - held) & self.latest.keys():
+            if self.latest[pid].started == self.before[pid].started and not _has_exited(pid):
+                orphans.add(pid)
+        return frozenset(orphans)
+
+
+def _faults(entry: _Stat) -> int:
+    """This rises when a process forks and then writes, and when it reaps a child."""
+    return entry.faults + entry.reaped_faults
+
+
+def _adopts_orphans() -> bool:
+    is_subreaper = ctypes.c_int()
+    _libc("prctl", _PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
+    return bool(is_subreaper) or os.getpid() == 1
 
 
 class _Capture:
@@ -1648,9 +1713,9 @@ class _Capture:
             _write(f"{home}/cgroup.procs", newcomer.pid)
             raise Unproven(f"a new pid {newcomer.pid} was moved; check its cgroup", "pid_recycled")
 
-    def settled(self, scope: _Scope) -> bool:
-        """One round, which is the last if it finds nothing new. A fork can finish after SIGSTOP but
-        not across a move, so its child is either found in the next round or born in our cgroup."""
+    def make_round(self, scope: _Scope) -> bool:
+        """Gather and move, and say whether there was nothing new. A fork can finish after SIGSTOP
+        but not across a move, so its child is found in the next round or born in our cgroup."""
         grown = self.gather()
         fresh = [process for process in self.held.values() if process not in self.moved]
         for process in fresh:
@@ -1658,8 +1723,11 @@ class _Capture:
         return not grown and not fresh and all(_is_vacated(source) for source in self.sources)
 
     def finish(self, scope: _Scope) -> _Proof:
-        self.settled(scope)  # the first round is not timed, as a large tree can take any time
-        if not _wait(lambda: self.settled(scope)):
+        for source in self.sources:
+            with suppress(OSError):  # a survivor keeps its mark, so that `revoke` finds it again
+                os.setxattr(scope.target.path, _MARK, os.getxattr(source.path, _MARK))
+        self.make_round(scope)  # the first is not timed, as a large tree can take any time
+        if not _wait(lambda: self.make_round(scope)):
             raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
         alive = self.alive()
         names = [cgroup.name for cgroup in (scope.target, *self.sources)]
@@ -1669,7 +1737,8 @@ class _Capture:
         return proof._replace(strays=strays)
 
     def abandon(self) -> None:
-        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup."""
+        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup.
+        What was born in our own cgroup is the keeper's to kill."""
         for source in self.sources:
             with suppress(OSError):
                 source.kill()
@@ -1722,6 +1791,7 @@ def _kill_in_place(attempt: _Attempt, host: _Host, cgroup: _Cgroup, journal: _Jo
             process = _hold(attempt.undo, pid, functools.partial(_contains, cgroup))
             if process:
                 held.append(process)
+        _stop(held)
         attempt.census = _census(host, members.pids, cgroup.name)
     finally:  # a failed count fails the attempt, but does not spare the target
         attempt.prove(_kill(cgroup, held, keeper, time.monotonic()))
@@ -2006,7 +2076,7 @@ class _Limits(NamedTuple):
 def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> _Limits:
     if tasks is not None and not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
         raise Refused(f"{tasks!r} is no task limit; write it like --tasks 200", "bad_value")
-    return _Limits(tasks, _seconds(timeout), _seconds(grace))
+    return _Limits(tasks, _seconds(timeout or None), _seconds(grace))
 
 
 def _scope_settings(limits: _Limits) -> Iterator[str]:
@@ -2292,15 +2362,15 @@ class _Run:
         if self.tun is not None:
             events[self.tun] = select.POLLIN
         if seconds is None:
-            events[self.child.fd] = select.POLLIN
+            events[self.child.fd], is_over = select.POLLIN, self.child.exited
         else:
-            events[self.cgroup.events] = select.POLLPRI
+            events[self.cgroup.events], is_over = select.POLLPRI, self.is_empty
         start = time.monotonic()
         while not self.tripped():
             number = interrupts.take()
             if number:
                 return _Ending("signal", 128 + number, number)
-            if self.child.exited() if seconds is None else self.is_empty():
+            if is_over():
                 return None
             for fd in _readable(self.alarms):
                 return self.alarms.pop(fd)
@@ -2317,6 +2387,7 @@ class _Run:
         """Wait for the first ending, and then for as long as the workload is given to finish."""
         grace = self.limits.grace
         ending = self.wait(interrupts)
+        waited = ending is None or ending.warning
         if ending is None:
             failure, _ = _collect(self.link)  # exec would have closed the link without a word
             if failure:
@@ -2331,7 +2402,7 @@ class _Run:
             _ask_to_end(self.cgroup, ending.warning)
             if self.wait(interrupts, grace) is _TRIPPED:
                 ending = _TRIPPED
-        if grace and (ending.warning or ending is _EXIT or ending is _TRIPPED):
+        if grace and waited:
             self.attempt.details["ended_within_grace"] = ending is not _TRIPPED and self.is_empty()
         return ending
 
@@ -2343,9 +2414,8 @@ class _Run:
         try:
             left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
         finally:  # a failed count fails the attempt, but does not spare the workload
-            self.attempt.prove(
-                _kill(self.cgroup, [self.child], self.scope.keeper, time.monotonic())
-            )
+            began = _stop([self.child])
+            self.attempt.prove(_kill(self.cgroup, [self.child], self.scope.keeper, began))
         way_out = admitted and admitted.way_out
         way_out = way_out or _way_out(self.host, self.powers, [self.cgroup.name])
         self.attempt.census = _Census(len(left), way_out)
@@ -2391,10 +2461,12 @@ _PARSED_HEADER = _MIB // 4  # a longer safetensors header is searched, as parsin
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors itself
 _REMEMBERED_FILES = 4096
 _FOLDER_ENTRIES = 1024
+_OUTPUT_OPTION = r"(?:-o|--(?:[\w-]+[_-])?(?:out|output|outfile|save)(?:[_-][\w-]+)?)"
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 _PT_LOAD = 1
 _PT_DYNAMIC = 2
+_PF_X = 0x1
 _PF_W = 0x2
 _DT_NULL = 0
 _DT_STRTAB = 5
@@ -2521,10 +2593,8 @@ class _Elf:
             (link,) = self.fields(_WORD, chains, index - first)  # the hash, or 1 more at the end
             if link | 1 == code | 1:
                 offset, section = self.fields(_ELF_SYMBOL, self.tags[_DT_SYMTAB], index)
-                if (
-                    section
-                    and self.at(self.tags[_DT_STRTAB] + offset, len(name) + 1) == name + b"\0"
-                ):
+                found = self.at(self.tags[_DT_STRTAB] + offset, len(name) + 1)
+                if section and found == name + b"\0":
                     return True
             if link & 1:
                 break
@@ -2538,7 +2608,7 @@ class _Elf:
     def heads(self, size: int) -> list[bytes]:
         """The start of each segment that holds constants. Code counts only if it comes last."""
         fixed = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
-        constants = [segment for segment in fixed[:-1] if not segment.flags & os.X_OK] + fixed[-1:]
+        constants = [segment for segment in fixed[:-1] if not segment.flags & _PF_X] + fixed[-1:]
         return [self.exactly(each.offset, min(each.size, size)) for each in constants]
 
 
@@ -2674,13 +2744,6 @@ def _life(pid: int) -> _Life:
     return _Life(pid, _stat(pid).started)
 
 
-def _uid(pid: int) -> int:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except FileNotFoundError:
-        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
-
-
 def _named(argv: Sequence[str]) -> list[str]:
     """What could be a path: each argument, and the value in --option=value."""
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
@@ -2801,7 +2864,7 @@ class _Reader:
                 return [entry.path for _, entry in zip(range(_FOLDER_ENTRIES), listing)]
 
         argv = self.argv(task)
-        outputs = re.findall(r"\0(?:-o|--[\w-]*(?:out|save)[\w-]*)[=\0]([^\0]*)", "\0".join(argv))
+        outputs = re.findall(rf"\0{_OUTPUT_OPTION}[=\0]([^\0]*)", "\0".join(argv))
         for word in _named(argv):
             if word in outputs and _named(argv).count(word) == 1:
                 continue
@@ -2885,7 +2948,6 @@ class _Reader:
 __all__ += ["run", "scan"]
 
 _STATE_DIR = "/etc/eggcracker"
-_MARK = "trusted.eggcracker"  # only root can set it on a cgroup, and it dies with the cgroup
 _MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
 
 # ---- Approvals ----
@@ -3443,8 +3505,8 @@ class _Crew:
         """Add the tasks that are not waiting already."""
         with self.lock:
             if lane not in self.lanes:
+                threading.Thread(target=self.work, args=(lane,)).start()  # it waits for the lock
                 self.lanes[lane] = OrderedDict()
-                threading.Thread(target=self.work, args=(lane,)).start()
             self.lanes[lane].update(dict.fromkeys(tasks))
 
     def next_task(self, lane: object, reader: _Reader) -> Optional[_Task]:
@@ -3742,7 +3804,7 @@ class _Listener:
         self.observer = observer
         self.crew = observer.crew
         self.group = group
-        self.devices: dict[int, str] = {}  # by the first word of the filesystem's id
+        self.ids: dict[str, int] = {}  # each device's fsid, cut to a word. A snapshot has the same
         self.mounts: list[_Mount] = []
         self.fallbacks: list[int] = []  # the groups that report descriptors
         self.unmarkable: set[_Mount] = set()
@@ -3789,20 +3851,20 @@ class _Listener:
         """A path to the file. A mount is held only for this moment, or no one could unmount it."""
         (fsid,) = struct.unpack_from("I", file)
         path = None
-        for mount in [mount for mount in self.mounts if mount.device == self.devices.get(fsid)]:
+        for mount in [mount for mount in self.mounts if self.ids.get(mount.device) == fsid]:
             try:
-                anchor = os.open(mount.point, os.O_PATH)
-            except FileNotFoundError:
-                continue
-            if stat.S_IFMT(os.fstat(_closing(undo, anchor)).st_mode) in (
-                stat.S_IFDIR,
-                stat.S_IFREG,
-            ):
-                anchor = _closing(undo, os.open(f"/proc/self/fd/{anchor}", os.O_NONBLOCK))
+                point = f"/proc/self/fd/{_closing(undo, os.open(mount.point, os.O_PATH))}"
+                if not (os.path.isdir(point) or os.path.isfile(point)):  # a device, say
+                    continue
+                anchor = _closing(undo, os.open(point, os.O_NONBLOCK))
                 fd = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
-                path = f"/proc/self/fd/{fd}"
-                if os.readlink(path) != "/":  # which is its name through a mount that lacks it
-                    break
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ESTALE):  # the mount or the file is gone
+                    continue
+                raise
+            path = f"/proc/self/fd/{fd}"
+            if os.readlink(path) != "/":  # which is its name through a mount that lacks it
+                break
         return path
 
     def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, bool]) -> None:
@@ -3814,11 +3876,8 @@ class _Listener:
                 if path:
                     _examine(path, functools.partial(self.note, life, was_closed))
 
-        try:
-            reader.watched(file.hex(), follow)
-        except OSError as error:
-            if error.errno not in (errno.ESTALE, errno.ESRCH):  # the file or the process is gone
-                raise
+        with suppress(ProcessLookupError):
+            reader.watched(f"{life.pid} {file.hex()}", follow)
 
     def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, FileIO, bool]) -> None:
         life, file, was_closed = opened
@@ -3859,10 +3918,10 @@ class _Listener:
         observer = self.observer
         model = observer.read_model(lambda: observer.permit(life.pid), fd)
         if model:
-            known = list(observer.opened.get(life, {}).items())
+            known = dict(observer.opened.get(life, {}))  # a copy, as a sweep may be reading it
             if was_closed or _is_open_as(life.pid, os.fstat(fd), stat.S_IRUSR):
-                known.append((model.identity, model))
-            observer.opened[life] = dict(list(dict(known).items())[-_REMEMBERED_MODELS:])
+                known[model.identity] = model
+            observer.opened[life] = dict(list(known.items())[-_REMEMBERED_MODELS:])
         if model or (life in observer.opened and _known_runtimes(fd)):
             self.look_soon(life.pid, 0.002)
 
@@ -3901,7 +3960,7 @@ class _Listener:
             return
         answer, group = _ask(self.observer.link, "cover", mount=mount)
         if "fsid" in answer:
-            self.devices[answer["fsid"] % 2**32] = mount.device
+            self.ids[mount.device] = answer["fsid"] % 2**32
         elif group is not None:
             self.fallbacks.append(group)
             self.crew.submit(object(), [_Task(self.read_descriptors, group, mount=mount.point)])
@@ -3946,7 +4005,9 @@ class _Listener:
                 self.cover_all()
             if self.group is not None and self.group in ready:
                 self.read_handles(self.group)
-                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events, and wakes no one
+                time.sleep(
+                    0.001
+                )  # meanwhile the kernel merges a busy job's events, and wakes no one
             now = time.monotonic()
             if now - ticked >= _HANG_SECONDS / 2:
                 ticked = now
@@ -4131,7 +4192,8 @@ class _Watch:
                 _carry_out(attempt, host, self.choose(attempt.undo, host, match, top), self.dry_run)
         finally:
             self.reported = set(filter(self.is_there, self.reported))
-            for pid in attempt.details.get("pids") or ():
+            survivors = attempt.proof.survivors if attempt.proof else ()
+            for pid in (attempt.details.get("pids") or ()) if self.dry_run else survivors:
                 with suppress(ProcessLookupError):
                     self.reported.add(_life(pid))
             if self.dry_run:
@@ -4193,7 +4255,7 @@ class _Watch:
             observer = _spawn(undo, role, *([] if group is None else [group]))
             try:
                 for event, facts, fd in _observe(observer.link, self.approvals, [interrupts.fd]):
-                    if fd is not None and group is not None:
+                    if event == "cover" and fd is not None and group is not None:
                         self.start_marker(_Mount(*facts["mount"]), group, fd)
                     else:
                         self.on_news(event, facts)
@@ -4209,6 +4271,11 @@ class _Watch:
 
 
 # ==== 6 Command line: arguments in, receipt out ===================================================
+
+
+_F_SETPIPE_SZ = 1031
+_F_GETPIPE_SZ = 1032
+_PTMX = os.makedev(5, 2)
 
 
 def _integer(word: str) -> int:
@@ -4251,7 +4318,7 @@ class _Command(NamedTuple):
     either: Sequence[str] = ()  # exactly one of these must be given
 
 
-_NAME = {"name": {"metavar": "NAME", "help": "the approval's name"}}
+_NAME = {"name": {"metavar": "NAME", "type": _text, "help": "the approval's name"}}
 _DRY_RUN = {"--dry-run": _flag("report what would be killed, and touch nothing")}
 _JOURNAL = {"--journal": _one("FILE", "record each step in this new file")}
 _STATE = {"--state-dir": _one("DIR", f"where approvals are kept (default {_STATE_DIR})")}
@@ -4359,13 +4426,17 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
 
     joined: list[str] = []
     for word in words:
-        flag, equals, _ = word.partition("=")
+        flag, equals, value = word.partition("=")
         if equals and command.options.get(flag, {}).get("nargs") == 0:
             parser.error(f"did not expect {word!r}")
         # argparse would take a value such as -1s or -.slice for an option.
-        wants_value = joined and "type" in command.options.get(joined[-1], {})
+        wants_value = (
+            joined and joined[-1].startswith("--") and "type" in command.options.get(joined[-1], {})
+        )
         if wants_value and re.match(r"-(?!-|h$)", word):
             joined[-1] += f"={word}"
+        elif equals and value[:1] != "-" and command.options.get(flag, {}).get("nargs") == "+":
+            joined += [flag, value]  # so that more values can follow
         else:
             joined.append(word)
     namespace, extra = parser.parse_known_args(joined)
@@ -4383,8 +4454,17 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
     return options
 
 
+def _never_block_on(fd: int) -> None:
+    """A terminal that polls ready may have room for one byte, so open it again, for us alone."""
+    with suppress(OSError), ExitStack() as undo:
+        if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:  # to open that makes a new terminal
+            flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
+            os.dup2(_closing(undo, os.open(f"/proc/self/fd/{fd}", flags)), fd)
+
+
 def _say_last(text: str) -> bool:
     """Write to a standard error that the command may have filled, with no one reading."""
+    _never_block_on(_STDERR)
     try:
         left = _send(_STDERR, f"{text}\n".encode(), 1)
         if left:
@@ -4394,10 +4474,6 @@ def _say_last(text: str) -> bool:
         return not _send(_STDERR, left, _PATIENCE - 1)
     except OSError:
         return False
-
-
-_F_SETPIPE_SZ = 1031
-_F_GETPIPE_SZ = 1032
 
 
 def _run_main(options: _Json) -> int:
@@ -4432,6 +4508,8 @@ def _watch_main(options: _Json) -> int:
         _Watch(options.get("user", ()), "dry_run" in options, state_dir).serve()
         return {}
 
+    _never_block_on(_STDOUT)
+    _never_block_on(_STDERR)
     receipt, failure = _outcome(watch)
     if failure is None:
         return 0

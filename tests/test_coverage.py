@@ -1,11 +1,13 @@
 """`watch` hears of opens on each kind of filesystem, and bystanders notice nothing of it."""
 
+import contextlib
 import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import samples
@@ -173,3 +175,26 @@ def test_a_filesystem_that_comes_later_is_reported_and_watched(lab):
     line = watcher.note("coverage", 10)
     assert (line["mount"], line["type"]) == (str(model.parent), "fuse")
     assert kills_a_load(lab, watcher, model)["model_path"] == str(model)
+
+
+@pytest.mark.needs("mkfs.ext4")
+def test_a_snapshot_with_the_same_id_hides_nothing_on_the_original(lab):
+    mounts, image = Mounts(lab), lab.dir / "image"
+    subprocess.run(["mkfs.ext4", "-q", image, "8M"], check=True, capture_output=True)
+    copy = shutil.copy(image, lab.dir / "copy")
+    samples.install(original := mounts.mount("original", "ext4", "loop", image))
+    watcher = Watcher(lab)
+    samples.install(snapshot := mounts.mount("snapshot", "ext4", "loop", copy))
+    eventually(lambda: marks(watcher, snapshot))
+    kills_a_load(lab, watcher, original / "gguf")
+    assert LIBC.umount2(os.fsencode(snapshot), MNT_DETACH) == 0
+    kills_a_load(lab, watcher, original / "gguf")
+
+
+def marks(watcher, point):
+    device = os.stat(point).st_dev
+    mark = f"sdev:{os.major(device) << 20 | os.minor(device):x} "
+    with contextlib.suppress(FileNotFoundError):
+        return any(
+            mark in fd.read_text() for fd in Path(f"/proc/{watcher.process.pid}/fdinfo").iterdir()
+        )

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import signal
+import time
 
 import pytest
-from lab import SYSTEMD, eventually, state, threads_in
+from intercept import Intercepted, once
+from lab import eventually, state, threads_in
 
 UNIT = "eggcracker-0123456789abcdef.scope"
 
@@ -40,8 +43,6 @@ def test_su_above_a_unit_is_woken(lab):
     (unit := lab.work / "job.scope").mkdir()
     script = f"echo $$ >{unit}/cgroup.procs; exec sleep 60"
     wrapper = lab.start([shutil.which("su"), "root", "-s", "/bin/sh", "-c", script])
-    if SYSTEMD:  # logind moves su, but leaves it in charge of its child
-        lab.hold(wrapper.pid)
     eventually(lambda: threads_in(unit))
     lab.tool("kill", "--cgroup", unit).proven()
     eventually(lambda: state(wrapper.pid) == "Z", 5)
@@ -57,3 +58,60 @@ def test_a_cgroup_named_like_a_keepers_neither_blocks_nor_widens_a_kill(lab):
     neighbour.kill()
     lab.result(tool).proven()
     os.rmdir(owned.parent)
+
+
+@pytest.mark.intercepts
+def test_a_double_fork_that_is_reaped_between_two_listings(lab):
+    """No member is seen to come or go: only the reaper's count of page faults has changed."""
+    top = lab.workload("""
+        ready(); input()
+        if os.fork() == 0:
+            os.fork() or idle()
+            os._exit(0)
+        os.wait(); ready(); idle()""")
+
+    def daemonise(_):
+        top.stdin.write(b"\n")
+        assert top.stdout.readline() == b"ready\n"
+
+    def is_stop(call):
+        return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
+
+    result = Intercepted(lab, once(is_stop, daemonise), "kill", "--pid", top.pid).result()
+    assert set(result.failed(1, "capture_incomplete")["pids"]) == threads_in(lab.work) != set()
+
+
+HOP = "for _ in range(999): os.fork() and os._exit(0); time.sleep(0.003)"
+NO_ZOMBIES = "ctypes.CDLL(None).sigaction(17, (ctypes.c_int * 38)(*[0] * 34, 2), None)"
+# name: what the member does first, and then between the listing and its stop
+LOSSES = {
+    "an orphan that hops": ("", f"if os.fork(): os._exit(0)\n{HOP}"),
+    "the only member of its user": ("os.setuid(uid + 1)", "os.fork() and os._exit(0)"),
+    "SA_NOCLDWAIT": (NO_ZOMBIES, "os.fork() and idle(); os.fork() and os._exit(0)"),
+}
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("loss", LOSSES)
+def test_orphans_that_are_hard_to_see(lab, loss):
+    first, then = LOSSES[loss]
+    code = f"uid = {lab.uid}\nif os.fork(): os.setuid(uid); idle()\n{first}\n"
+    code += f"os.getuid() or os.setuid(uid); time.sleep(0.05); ready(); input()\n{then}\nidle()"
+    top = lab.workload(code, uid=0)
+
+    def let_go(_):
+        top.stdin.write(b"\n")
+        time.sleep(0.2)
+
+    def is_stop(call):
+        return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
+
+    hook = once(is_stop, let_go)
+    Intercepted(lab, hook, "kill", "--pid", top.pid).result().failed(1, "capture_incomplete")
+
+
+def test_a_fifo_beside_the_script_delays_nothing(lab):
+    os.mkfifo(lab.dir / "pyproject.toml")
+    target = lab.workload("ready(); idle()")
+    receipt = lab.tool("kill", "--pid", target.pid, tool=lab.public_tool()).proven()
+    assert receipt["source_commit"] is None

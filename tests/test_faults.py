@@ -206,6 +206,6 @@ def test_no_fault_makes_it_lie(lab, scenario):
         outcomes = collections.Counter(pool.map(inject, [scenario] * len(faults), faults))
     print(f"{scenario.__name__}: {dict(outcomes)}")
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")], "\n".join(outcomes)
-    assert outcomes.keys() - {clean, "not reached"}
+    assert outcomes["not reached"] < len(faults) / 2
     if os.environ.get("FAULTS") == "all":
         assert outcomes["REFUSED"] and outcomes["UNPROVEN"]

@@ -167,7 +167,7 @@ def test_a_signal_ends_the_grace_of_a_deadline(lab):
 
 def test_a_packet_gets_no_grace(lab, network):
     result = lab.run("--grace", "1h", "--", *python(f"{OBEDIENT}{SEND}; idle()"))
-    assert ending(result.proven(status=137)) == ("network", False, 1) and result.out == ""
+    assert ending(result.proven(status=137)) == ("network", None, 1) and result.out == ""
 
 
 def test_a_packet_ends_a_grace(lab, network):

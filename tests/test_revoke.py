@@ -8,8 +8,9 @@ import subprocess
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import assert_proven, in_mounts, mount_point
+from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remove_cgroup
 from test_approved_content import STATE, approve
+from test_proof import unkillable
 
 CAT = ["sh", "-c", "echo ready; exec cat"]
 REVOKE = ["revoke", "chat", *STATE]
@@ -134,3 +135,13 @@ def test_the_same_name_in_another_state_folder_is_another_approval(lab):
     receipt = lab.tool("revoke", "chat", "--state-dir", "other").receipt
     assert (receipt["result"], receipt["kills"]) == ("REVOKED", []) and process.held.running()
     revoked(lab, process)
+
+
+def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
+    process = serve(lab)
+    with unkillable(lab, process.held):
+        for _ in range(2):
+            kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
+            assert [process.held.pid] in [kill.get("pids") for kill in kills]
+    assert process.held.dead(10) and lab.result(process).status == 125
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))

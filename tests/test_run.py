@@ -216,10 +216,7 @@ def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):
     [
         ("--tasks 0 -- true", 125, "bad_value"),
         ("--tasks 99999999999 -- true", 125, "bad_value"),
-        *(
-            (f"--timeout {text} -- true", 125, "bad_value")
-            for text in ["nan", "inf", "-1", "5x", "1,5"]
-        ),
+        *((f"--timeout {text} -- true", 125, "bad_value") for text in ["nan", "-1", "5x", "1,5"]),
         ("--user no-such-user -- true", 125, "unknown_user"),
         ("--user 4294967295 -- true", 125, "unknown_user"),
         ("--", 125, "bad_value"),

@@ -256,3 +256,37 @@ def test_where_no_process_can_be_read_it_refuses(lab, verb, place):
         3, code
     )
     assert process.held.running()
+
+
+def test_a_terminal_that_no_one_reads_delays_no_kill(lab):
+    master, slave = os.openpty()
+    lab.undo.callback(os.close, master), lab.undo.callback(os.close, slave)
+    watch = lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=slave)
+    for _ in range(25):  # a terminal holds about 16 receipts
+        assert lab.workload(HOLD).held.dead(10)
+    watch.terminate()
+    assert watch.wait(10 * SLOW) == 1
+
+
+@pytest.mark.intercepts
+def test_an_orphan_that_one_kill_lost_dies_when_it_loads(lab):
+    def lose_a_child(_):
+        process.stdin.write(b"\n")
+        orphans.append(lab.hold(int(process.stdout.readline())))
+        eventually(lambda: len(lab.hold_all()) == 2)
+
+    def second_stop(call):
+        stops.extend([call] * (call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP))
+        return len(stops) == 2  # the first comes before the tree is listed
+
+    stops, orphans = [], []
+    hook = once(second_stop, lose_a_child)
+    watcher = Watcher(lab, start=lambda *words: Intercepted(lab, hook, *words).process)
+    process = lab.workload("""
+        load('llama')
+        if os.fork(): ready(); open('gguf').close(); idle()
+        input(); os.fork() and os._exit(0)
+        print(os.getpid(), flush=True); input(); open('gguf').close(); idle()""")
+    assert watcher.receipt(30)["pids"] == [orphans[0].pid]
+    process.stdin.write(b"\n")
+    assert orphans[0].dead(10)

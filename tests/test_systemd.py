@@ -212,7 +212,7 @@ def test_busctl_is_found_where_nixos_keeps_it(lab):
     shutil.copy("/usr/bin/busctl", lab.dir / "bin")
     lab.undo.callback(os.unlink, "/run/current-system")
     os.symlink(lab.dir, "/run/current-system")
-    hidden = in_mounts("mount --bind /etc/hostname /usr/bin/busctl")
+    hidden = in_mounts("mount --bind /etc/passwd /usr/bin/busctl")
     lab.tool(PROBE, prefix=hidden).failed(3, "service_manager")
     (lab.dir / "sw").symlink_to(".")
     lab.tool(PROBE, prefix=hidden).proven()

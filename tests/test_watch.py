@@ -232,7 +232,7 @@ def test_it_sweeps_after_a_queue_overflow(lab):
             (lab.dir / str(number)).touch()
     process = lab.workload("load('llama'); m = open('gguf'); ready(); idle()")
     observer.signal(signal.SIGCONT)
-    if not (seen := watcher.until(lambda line: line.get("event") != "uninspected", 60)).get(
+    if not (seen := watcher.until(lambda line: line.get("event") in (None, "overflow"), 60)).get(
         "event"
     ):
         assert_proven(seen)  # so slow a machine that the regular sweep came first

@@ -3,6 +3,7 @@
 Usage: mutants.py [NUMBER...]. A broken copy runs in private PID and network namespaces.
 """
 
+import concurrent.futures
 import re
 import shutil
 import subprocess
@@ -12,133 +13,201 @@ from pathlib import Path
 
 from lab import ROOT, SCRIPT
 
-# invariant: [(text in the source, what replaces it)]
+# invariant: [(text that the source has once, what replaces it)]
 MUTANTS = {
-    1: [
-        (
-            "return _wait(lambda: not cgroup.populated(), 0.25)",
-            "with suppress(OSError): return _wait(lambda: not cgroup.populated(), 0.25)\n"
-            "            return True",
-        )
-    ],
+    1: [('b"populated 0" not in os.pread(self.events, 256, 0)', "not _is_vacated(self)")],
     2: [
-        ('if survivors or seen["root_populated"]:', "if False:"),
+        ("if proof.populated or proof.survivors:", "if False:"),
         ('_cgroup_of(pid).endswith(" (deleted)")', "True"),
     ],
-    3: [('if not seen["canary_survived"]:', "if False:")],
-    4: [("self.gone(self.twin) and self.gone(self.owned, remove), patience", "True")],
+    3: [("if not proof.canary:", "if False:")],
+    4: [
+        ("_remove(site.twin) and clear(site.directory)", "True"),
+        (
+            "    except FileNotFoundError:\n        return True",
+            "    except OSError:\n        return True",
+        ),
+    ],
     5: [
-        ("if belongs(pid) and not process.exited():", "if True:"),
-        ("self.misplaced = not process.signal(0) and", "self.misplaced = False and"),
-        ("and not opener.exited():", ":"),
+        ("process if belongs(pid) and not process.exited() else None", "process"),
+        ("if newcomer:", "if False:"),
+        ("None if _readable([event.pidfd]) else life", "life"),
     ],
     6: [
         ("if pid == 1 or", "if"),
-        ("if pid in _lineage(os.getpid()):", "if False:"),
+        ("if pid == os.getpid() or pid in _ancestors(os.getpid()):", "if False:"),
         ("0 < pid < 2**31", "0 < pid"),
     ],
     7: [
-        ("if directory == top:", "if False:"),
-        (
-            "if os.getpid() in (members := cgroup.members()):",
-            "if 0 in (members := cgroup.members()):",
-        ),
+        ("if directory == host.mount:", "if False:"),
+        ("if _contains(cgroup, os.getpid()):", "if False:"),
         ('== "threaded\\n"', "is None"),
+        ('r"/+\\.\\.(/|$)"', '"$^x"'),
     ],
     8: [
-        ("return not fresh and not", "return not"),
-        ('"populated 1" in source.listed("cgroup.events")', 'source.listed("cgroup.threads")'),
+        ("if not _wait(lambda: self.make_round(scope)):", "if False:"),
+        ("return not grown and not fresh", "return not fresh"),
+        ("all(_is_vacated(source) for source in self.sources)", "True"),
     ],
     9: [
-        ("0 if _wait(strike) else 1", "0 if strike() else 1"),
-        ("for process in held:\n                process.signal(signal.SIGKILL)", "pass"),
+        ("empty = _wait(strike)", "empty = strike()"),
+        ("for process in held:\n            process.signal(signal.SIGKILL)", "pass"),
     ],
-    10: [("if dry_run or re.search(", "if dry_run or False and re.search(")],
+    10: [("in_place=not is_unit", "in_place=True")],
     11: [
-        ("() if self.dry_run else processes", "processes"),
+        ("    if dry_run:\n        pids", "    if False:\n        pids"),
         ('os.access("/dev/net/tun", os.R_OK | os.W_OK)', 'os.open("/dev/null", os.O_RDWR)'),
     ],
-    12: [
-        ("attempt.held.values() if attempt.started or attempt.released else ()", "()"),
-        ("acted = self.started or self.released", "acted = False"),
-    ],
-    13: [("else blocked)", "else blocked - {15})")],
+    12: [("capture.abandon()", "pass"), ("Unproven if self.acted else Refused", "Refused")],
+    13: [("signal.SIG_SETMASK, blocked)", "signal.SIG_SETMASK, blocked - {15})")],
     14: [
-        ('_write(f"{owned}/target/cgroup.kill", 1)', "return"),
-        ("*endings, attempt.keeper.fd]", "*endings]"),
-        ("remove = not _systemd_bus()", "remove = False"),
+        ('_write(f"{site.directory}/target/cgroup.kill", 1)', "return"),
+        ("{self.scope.keeper.process.fd: _KEEPER_LOST}", "{}"),
+        ("_is_gone if site.managed else _remove", "_is_gone"),
     ],
-    15: [(" | os.O_EXCL", ""), ("_sync_folder(journal)", "pass")],
-    16: [
-        ("pids=sorted(self.held)[:100]", "pids=sorted(self.held)"),
-        ("reason=None, pids=None", ""),
-    ],
+    15: [(" | os.O_EXCL", ""), ('"reserved")\n        _sync_folder(path)', '"reserved")')],
+    16: [("sorted(pids)[:100]", "sorted(pids)"), ("reason=None, pids=None", "")],
     17: [
-        (" or not alone:", ":"),
-        ('if identity != ({str(launch.account.pw_uid)}, "1", 0) or', "if"),
+        (" and self.cgroup.members().pids == {self.child.pid}", ""),
+        ("powerless and sealed and ", ""),
         ('link.recv(16) != b"go":', "not link.recv(16):"),
     ],
     18: [
-        ("os.setgroups(self.groups)", "pass"),
-        (
-            "signal.signal(number, signal.SIG_DFL)\n        signal.pthread",
-            "pass\n        signal.pthread",
-        ),
+        ("os.setgroups(launch.groups)", "pass"),
+        ("signal.signal(number, signal.SIG_DFL)", "pass"),
         ("_LIBC.close(fd)  # no error", "pass  # no error"),
-        ("{**env, **self.env}", "{**os.environ, **env, **self.env}"),
-        ('"shared" if why else "outside"', '"outside"'),
-        (", *self.owners}", "}"),
+        ('"PATH": _PATH,', '**os.environ, "PATH": _PATH,'),
     ],
     19: [
-        ("tasks := self.tasks)", "tasks := self.tasks + 1)"),
+        ('pids.max", tasks)', 'pids.max", tasks + 1)'),
         ('!= f"{tasks}\\n1\\n"', "is None"),
-        ("_require_nproc_room(self.tasks)", "pass"),
+        ("_require_nproc_room(self.limits.tasks)", "pass"),
     ],
-    20: [("else blocked)", "else blocked - {signal.SIGTSTP})"), ("os.setsid()", "pass")],
+    20: [
+        ("signal.SIG_SETMASK, blocked)", "signal.SIG_SETMASK, blocked - {signal.SIGTSTP})"),
+        ("os.setsid()", "pass"),
+    ],
     21: [
-        ("while not self.tripped(attempt.receipt) and", "while self.tripped({}) is not None and"),
-        ("if exited and not self.tripped(receipt):", "if exited:"),
-        ('if host[:3] == "[ff" and', "if False and"),
+        ("while not self.tripped():", "while self.tripped() is not None:"),
+        ("if ending is not _TRIPPED and self.tripped():", "if False:"),
+        ("(is_report or solicits)", "False"),
     ],
     22: [
         ("0 < tensors <", "0 <= tensors <"),
-        ("if section and read(", "if read("),
-        ('fitting.get(model["model_format"])', "max(fitting.values(), default=None)"),
-        ('_read(f"/proc/{pid}/maps") or', '_read(f"/proc/{pid}/maps").replace("r--", "r-x") or'),
+        ("if section and found ==", "if found =="),
+        ("profile.model_format != model.format or ", ""),
+        ('_mapped(task, maps, "x")', '_mapped(task, maps, ".")'),
     ],
     23: [
-        ("min(size, _MOST), offset", "size, offset"),
-        ("stat.S_ISREG((info := os.stat(held)).st_mode) and", "(info := os.stat(held)) and"),
-        (" and info.st_size:", ":"),
-        ("[-255:]", ""),
+        ("if offset + size <= self.size else", "if True else"),
+        ("not stat.S_ISREG(info.st_mode) or ", ""),
+        (" or info.st_size == 0:", ":"),
+        ("[-_REMEMBERED_MODELS:]", ""),
     ],
-    24: [("not self.uids or _uid(pid) in self.uids", "True")],
-    25: [("and _uid(up) == uid and", "and"), ("_runtimes(up, known) & runtimes:", "True:")],
+    24: [
+        ("(not self.uids or _uid(pid) in self.uids)", "True"),
+        ("(not self.uids or _uid(life.pid) in self.uids)", "True"),
+    ],
+    25: [("_uid(parent.pid) == uid and ", ""), ("self.runtimes(parent.pid, memo) & kin", "True")],
     26: [
-        ("yield from opened.items()", "pass"),
-        ("time.monotonic() + 0.1)", "self.due)"),
-        ("break  # before some other file", "pass  #"),
+        ("(remembered, in_sight)", "(in_sight,)"),
+        ("(life in observer.opened and _known_runtimes(fd))", "False"),
     ],
-    27: [('if report["uninspected"]:', "if False:"), ("for _ in range(3):", "for _ in range(1):")],
+    27: [
+        ('    if report["uninspected"]:\n        raise', "    if False:\n        raise"),
+        ('if file in _proc(task, "maps"):', "if False:"),
+        ("spoilt\n                    reader.problems.append(_brief(error))", "spoilt"),
+    ],
     28: [
         ("if now[key] != approved[key]", "if False"),
-        ("self.require_fixed(parent, uid, above=True)", "pass"),
+        ("_require_fixed(parent, uid, above=True)", "pass"),
     ],
-    29: [("identity in permitted,", "bool(permitted),"), (":{info.st_ctime_ns}", "")],
+    29: [
+        ("return model.identity in permit.identities", "return bool(permit.identities)"),
+        (":{info.st_ctime_ns}", ""),
+        ("hasher.digest in permit.digests", "True"),
+        ("hasher.digest in permit.digests", "False"),
+    ],
     30: [
-        ('record == self.record(name, record["binding"])', "record"),
-        ("            self.require_fixed(self.path(name))\n", ""),
-        ("[_outcome(kill_cgroup, each) for each in runs]", "[]"),
+        ('record == _record(name, record["binding"])', "record"),
+        ("            _require_fixed(path)\n", ""),
+        ("for directory in runs:", "for directory in []:"),
     ],
     31: [
-        ("self.undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)", "pass"),
-        ("_LIBC.close(attempt.journal)", "pass"),
+        ("undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)", "pass"),
+        ("_LIBC.close(self.fd)", "pass"),
         ("socket.MSG_CMSG_CLOEXEC", "0"),
     ],
     32: [
-        ("self.undo.callback(self.wake, above)", "pass"),
-        (' and _stat(above.pid, _STATE) != "T":', ":"),
-        (' and _stat(ancestor.pid, _STATE) == "T":', ":"),
+        ("self.wrappers.wake()", "pass"),
+        ('_stat(parent).state != "T" and ', ""),
+        ('if _stat(process.pid).state == "T":', "if True:"),
+        ("self.wrappers.note_above(pid, members)", "pass"),
+    ],
+    33: [
+        ("    if proof.strays:", "    if False:"),
+        (" or _faults(now[pid]) != _faults(then[pid])", ""),
+    ],
+    34: [
+        (
+            "except ProcessLookupError:\n            return\n        if process.signal(0)",
+            "except OSError:\n            return\n        if process.signal(0)",
+        ),
+        (' and _status(pid, "Tgid") != [str(pid)]', ""),
+    ],
+    35: [
+        ("                source.kill()", "                pass"),
+        (
+            "finally:  # a failed count fails the attempt, but does not spare the target",
+            "except ZeroDivisionError: pass\n    else:",
+        ),
+    ],
+    36: [("self.sources += _choose_run(self.pidfds, self.host, site)", "pass")],
+    37: [
+        ('uids = _status_field(status, "Uid")', 'uids = _status_field(status, "Uid")[1:2]'),
+        ("if capable:", "if False:"),
+        (" or by_group or ", " or "),
+        ("door.st_uid in uids or ", ""),
+        ('"the workload\'s powers could not be read"', "None"),
+    ],
+    38: [("    _require_reach(host, target)\n", "    dry_run or _require_reach(host, target)\n")],
+    39: [
+        (" | os.SCHED_RESET_ON_FORK", ""),
+        ("if _IS_COMMAND and os.geteuid() == 0", "if os.geteuid() == 0"),
+    ],
+    40: [
+        ("_LEFTOVER_SECONDS = 1.0", "_LEFTOVER_SECONDS = 0"),
+        (
+            '_TRIPPED = _Ending("network", 128 + signal.SIGKILL)',
+            '_TRIPPED = _Ending("network", 137, 15)',
+        ),
+    ],
+    41: [
+        ("termios.tcsetattr(fd, termios.TCSANOW, modes)", "pass"),
+        ("        if _in_background(fd):", "        if False:"),
+    ],
+    42: [
+        (
+            "    except _Damaged:\n        return set()",
+            '    except _Damaged:\n        return {"llama"}',
+        ),
+        ("if _access(path) == stat.S_IRUSR else None", "if True else None"),
+        ("if was_closed or ", "if True or "),
+    ],
+    43: [("_listener(_FAN_REPORT_FID)", "_listener()")],
+    44: [("    _keep_only(_READING)\n", "    _prctl(_PR_SET_NO_NEW_PRIVS, 1)\n")],
+    45: [("        if top != match:\n", "        if top != match:\n            tops = []\n")],
+    46: [
+        ("if not (_is_admin() and in_first_user_namespace):", "if False:"),
+        ('if self.load(mark["name"])["seal"] != mark["seal"]:', "if False:"),
+        ("if record is None and not kills and not doubts:", "if record is None:"),
+    ],
+    47: [
+        (
+            "self.waiting = _send(_STDOUT, self.waiting, seconds)",
+            "self.waiting = _send(_STDOUT, self.waiting, None)",
+        ),
+        ("self.stalled.add(self.hung[reader])", "pass"),
     ],
 }
 
@@ -171,15 +240,24 @@ def is_caught(tests, old, new):
         return subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
 
 
+def trial(number, old, new):
+    if old and SCRIPT.read_text().count(old) != 1:
+        return f"{number:>2} STALE: {old[:80]!r}"
+    caught = is_caught(invariants()[number], old, new)
+    if not old:
+        return f"{number:>2} {'FAILS' if caught else 'passes'} with nothing broken"
+    return f"{number:>2} {'caught' if caught else 'MISSED'}: {old[:80]!r}"
+
+
 def main():
-    missed = 0
-    for number in map(int, sys.argv[1:] or MUTANTS):
-        tests = invariants()[number]
-        assert not is_caught(tests, "", ""), f"the tests of {number} fail with nothing broken"
-        for old, new in MUTANTS[number]:
-            missed += not (caught := is_caught(tests, old, new))
-            print(f"{number:>2} {'caught' if caught else 'MISSED'}: {old[:80]!r}", flush=True)
-    return bool(missed)
+    numbers = map(int, sys.argv[1:] or invariants())
+    trials = [(number, *each) for number in numbers for each in [("", ""), *MUTANTS[number]]]
+    wrong = 0
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        for line in pool.map(lambda each: trial(*each), trials):
+            print(line, flush=True)
+            wrong += line.split()[1] not in ("caught:", "passes")
+    return bool(wrong)
 
 
 if __name__ == "__main__":
