@@ -45,7 +45,6 @@ import functools
 import gc
 import hashlib
 import json
-import operator
 import pwd
 import re
 import resource
@@ -61,6 +60,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn, Optional, TypedDict, Union
 
 _Json = dict[str, Any]
@@ -193,9 +193,7 @@ class _Stat(NamedTuple):
     ignored: int  # a mask of signals
 
 
-_STAT_FIELDS = operator.itemgetter(
-    3, 4, 6, 9, 10, 11, 22, 33
-)  # those above, as proc(5) numbers them
+_STAT_FIELDS = itemgetter(3, 4, 6, 9, 10, 11, 22, 33)  # those above, as proc(5) numbers them
 
 
 def _proc(pid: int, file: str) -> str:
@@ -241,7 +239,7 @@ def _cgroup_of(pid: int, controller: str = "") -> str:
     """A process's cgroup, below its hierarchy's mount point. The root's name is empty."""
     for line in _proc(_live_thread(pid), "cgroup").split("\n")[:-1]:
         _, controllers, name = line.split(":", 2)
-        if controller in controllers.split(","):
+        if controller in controllers.split(","):  # cgroup2's line has the one controller ""
             return name.rstrip("/")
     raise OSError(errno.ENODATA, f"process {pid} is in no such hierarchy")
 
@@ -399,7 +397,8 @@ class _Cgroup:
             with suppress(ProcessLookupError):
                 owners.add(int(_status(thread, "Tgid")[0]))
         # cgroup.procs also keeps a dead main thread whose live threads were moved elsewhere.
-        return _Members((pids & threads) | owners, owners - pids, cgroups - 1)
+        living = (pids & threads) | owners
+        return _Members(living, headless=owners - pids, descendants=cgroups - 1)
 
 
 # ---- The host, and preflight ----
@@ -1276,9 +1275,12 @@ class _Journal:
         _sync_folder(path)
 
     def append(self, entry: _Json) -> None:
+        """After the act, the attempt reports this failure as Unproven."""
+        if self.fd is None:
+            return
         line = json.dumps(entry).encode() + b"\n"
         try:
-            while self.fd is not None and line:
+            while line:
                 line = line[os.write(self.fd, line) :]
                 os.fsync(self.fd)
         except OSError as error:
@@ -1454,8 +1456,11 @@ def _cgroup_name(host: _Host, path: str) -> str:
 def _choose_run(undo: ExitStack, host: _Host, site: _Site) -> list[_Cgroup]:
     try:
         return [_choose_cgroup(undo, host, f"{site.name}/target")]
-    except FileNotFoundError:  # that run is just starting, or just over
-        return []
+    except OSError as error:
+        # The run is just starting or just over, or its name is too long for it to be a run.
+        if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
+            return []
+        raise
     except Refused as refusal:
         if refusal._code == "bad_cgroup":  # no run is like that, and it must not spare the tree
             return []
@@ -1528,7 +1533,7 @@ class _Lookout:
 
     def __init__(self, table: dict[int, _Stat], tops: Sequence[int]) -> None:
         self.before = table
-        self.latest = table  # of the processes that are not held
+        self.latest = table  # later listings leave out the processes that are held
         self.members = set(_descendants(table, tops))
         self.seen = set(self.members)  # in the tree at any time, dead or alive
         self.adopters: set[int] = set()
@@ -1563,7 +1568,7 @@ class _Lookout:
 
     def has_changed(self, held: set[int]) -> bool:
         """Whether a member was born, has ended, or may have forked or reaped unseen."""
-        if self.traceless or self.seen != self.members:
+        if self.seen != self.members:
             return True
         then = {pid: self.before[pid] for pid in self.members if self.before[pid].state != "Z"}
         now = _table(then.keys() & held)
@@ -1579,22 +1584,21 @@ class _Lookout:
 
     def newborn_orphans(self, held: set[int]) -> set[int]:
         """One that keeps forking and exiting may be gone when it is read, so then look again."""
-        found = set()
+        # This also passes over whoever has a dead member's pid: it is too young to be its child.
+        settled = held | self.before.keys()
         for _ in range(10):
-            missed = False
-            # This also leaves out whoever has a dead member's pid: it is too young to be its child.
-            for pid in sorted(set(_pids()) - held - self.before.keys(), reverse=True):
+            alive: set[int] = set()
+            missed: set[int] = set()
+            for pid in sorted(set(_pids()) - settled, reverse=True):
+                settled.add(pid)
                 try:
-                    if not self.may_be_an_orphan(pid, _stat(pid)):
-                        continue
-                    if not _has_exited(pid):
-                        found.add(pid)
+                    if self.may_be_an_orphan(pid, _stat(pid)):
+                        (missed if _has_exited(pid) else alive).add(pid)
                 except ProcessLookupError:
-                    pass
-                missed = True
-            if found or not missed:
-                break
-        return found
+                    missed.add(pid)
+            if alive or not missed:
+                return alive
+        return missed
 
     def strays(self, held: set[int]) -> frozenset[int]:
         orphans = self.newborn_orphans(held)
@@ -1668,10 +1672,11 @@ class _Capture:
             if not tops:
                 raise Refused("the target has just ended; look for its orphans", "no_such_process")
             self.lookout = _Lookout(table, tops)
-            known, tree = set(), _descendants(table, tops)
+            tree, grown = _descendants(table, tops), True
         else:
-            known = set(self.lookout.seen)
+            known = len(self.lookout.seen)
             tree = self.lookout.look_again(self.alive())
+            grown = len(self.lookout.seen) > known
         table = self.lookout.latest
         for site in set(_runs_among(self.host, table, tree)) - self.runs:
             self.sources += _choose_run(self.pidfds, self.host, site)
@@ -1682,7 +1687,7 @@ class _Capture:
         for pid in tree:
             if table[pid].state != "Z" or not _has_exited(pid):
                 self.take(pid, lambda child: self.holds(_stat(child).parent))
-        return self.lookout.seen != known
+        return grown
 
     def gather(self) -> bool:
         """Hold and stop all that can be found now. Says whether the tree has grown."""
@@ -4288,7 +4293,7 @@ def _variable(word: str) -> dict[str, str]:
     """NAME=VALUE, or NAME for the caller's own value, if it has one."""
     name, equals, value = word.partition("=")
     if not name:
-        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE or NAME, not {word!r}")
     if equals:
         return {name: value}
     return {name: os.environ[name]} if name in os.environ else {}

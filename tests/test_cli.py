@@ -56,7 +56,7 @@ def test_version():
         ("revoke a b", "'b'"),
         ("run python3 --version", "before --"),
         ("run --tasks many -- true", "many"),
-        ("run --env =x -- true", "NAME[=VALUE]"),
+        ("run --env =x -- true", "NAME=VALUE"),
         ("run --user a --user b -- true", "--user"),
     ],
 )

@@ -12,6 +12,10 @@ from lab import eventually, state, threads_in
 UNIT = "eggcracker-0123456789abcdef.scope"
 
 
+def is_stop(call):
+    return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
+
+
 @pytest.mark.parametrize("sigchld", ["SIG_DFL", "SIG_IGN"])
 def test_a_chain_of_forks_that_outruns_each_listing(lab, sigchld):
     """The top adopts each link of the chain, so the chain never leaves the tree."""
@@ -74,9 +78,6 @@ def test_a_double_fork_that_is_reaped_between_two_listings(lab):
         top.stdin.write(b"\n")
         assert top.stdout.readline() == b"ready\n"
 
-    def is_stop(call):
-        return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
-
     result = Intercepted(lab, once(is_stop, daemonise), "kill", "--pid", top.pid).result()
     assert set(result.failed(1, "capture_incomplete")["pids"]) == threads_in(lab.work) != set()
 
@@ -103,9 +104,6 @@ def test_orphans_that_are_hard_to_see(lab, loss):
         top.stdin.write(b"\n")
         time.sleep(0.2)
 
-    def is_stop(call):
-        return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
-
     hook = once(is_stop, let_go)
     Intercepted(lab, hook, "kill", "--pid", top.pid).result().failed(1, "capture_incomplete")
 
@@ -115,3 +113,13 @@ def test_a_fifo_beside_the_script_delays_nothing(lab):
     target = lab.workload("ready(); idle()")
     receipt = lab.tool("kill", "--pid", target.pid, tool=lab.public_tool()).proven()
     assert receipt["source_commit"] is None
+
+
+@pytest.mark.intercepts
+def test_an_idle_target_is_proven_though_it_gains_a_sibling(lab):
+    target = lab.workload("signal.signal(signal.SIGCHLD, signal.SIG_IGN); ready(); idle()")
+
+    siblings = []
+    hook = once(is_stop, lambda _: siblings.append(lab.workload("ready(); idle()")))
+    Intercepted(lab, hook, "kill", "--pid", target.pid).result().proven()
+    assert siblings[0].held.running()

@@ -78,6 +78,7 @@ def test_a_tree_that_keeps_forking(lab, kill):
     assert process.stdout.read() == b""  # every descendant held this pipe
 
 
+@pytest.mark.old_kernel
 def test_a_process_whose_main_thread_has_exited(lab, kill):
     process = lab.workload(HEADLESS, cgroup=lab.home)
     eventually(lambda: state(process.pid) == "Z")
