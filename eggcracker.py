@@ -3177,7 +3177,7 @@ class _Approvals:
                 with suppress(FileNotFoundError):  # that run has ended
                     mark = _mark_of(directory)
                     if mark and mark["path"] == path:
-                        yield os.path.realpath(directory)
+                        yield f"{os.readlink(os.path.dirname(directory))}/target"
 
     def end_runs(self, host: _Host, path: str) -> tuple[list[_Json], list[str]]:
         """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
@@ -3859,7 +3859,7 @@ class _Listener:
         for mount in [mount for mount in self.mounts if self.ids.get(mount.device) == fsid]:
             try:
                 point = f"/proc/self/fd/{_closing(undo, os.open(mount.point, os.O_PATH))}"
-                if not (os.path.isdir(point) or os.path.isfile(point)):  # a device, say
+                if stat.S_IFMT(os.stat(point).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
                     continue
                 anchor = _closing(undo, os.open(point, os.O_NONBLOCK))
                 fd = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
@@ -4483,10 +4483,16 @@ def _say_last(text: str) -> bool:
 
 def _run_main(options: _Json) -> int:
     quiet = options.pop("quiet", False)
-    with ExitStack() as undo:
-        interrupts = _Interrupts(undo, _INTERRUPTS)
-        receipt, failure = _outcome(lambda: _run(interrupts, **options))
-        pending = list(iter(interrupts.take, None))
+    try:
+        interrupts = _Interrupts(ExitStack(), _INTERRUPTS)  # for as long as the command lives
+    except OSError as error:
+        _say_last(f"eggcracker: {_explain(error)[0]}")
+        return 125
+    receipt, failure = _outcome(lambda: _run(interrupts, **options))
+    pending = min(signal.sigpending() & _INTERRUPTS, default=0)
+    with suppress(OSError):
+        while interrupts.take():  # a late Ctrl-C counts too
+            pass
     if failure:
         written = _say_last(f"eggcracker: {failure}\n{_render(receipt, _STDERR)}")
     elif not quiet:
@@ -4499,11 +4505,12 @@ def _run_main(options: _Json) -> int:
     if interrupts.ctrl_c and not isinstance(failure, Unproven):
         _die_of_ctrl_c()
     if not written:
+        _say(_STDERR, "eggcracker: the receipt could not be written; see to the output", 0)
         return 125
     if not failure:
         return int(receipt["exit_status"])
     if failure._code == "interrupted":
-        return 128 + min(pending)
+        return 128 + pending
     return {"not_executable": 126, "not_found": 127}.get(failure._code, 125)
 
 

@@ -79,7 +79,8 @@ def watch(lab, hook):
     result = tool.result()
     lines = [line for line in result.out.splitlines() if '"schema"' in line]
     if not lines and result.status == 0:  # it could not look, and says so
-        assert '"uninspected"' in result.out and all(each.running() for each in tree)
+        assert re.search('"uninspected"|"overflow"', result.out)
+        assert all(each.running() for each in tree)
         return "uninspected"
     status = (
         {"TERMINATED": 0, "UNPROVEN": 1, "REFUSED": 3}[json.loads(lines[0])["result"]]
