@@ -42,13 +42,19 @@ def test_a_name_that_leaves_the_cgroup_namespace(lab):
     assert namesake.held.running()
 
 
+@pytest.mark.intercepts
 @pytest.mark.needs("su")
 def test_su_above_a_unit_is_woken(lab):
     (unit := lab.work / "job.scope").mkdir()
     script = f"echo $$ >{unit}/cgroup.procs; exec sleep 60"
     wrapper = lab.start([shutil.which("su"), "root", "-s", "/bin/sh", "-c", script])
     eventually(lambda: threads_in(unit))
-    lab.tool("kill", "--cgroup", unit).proven()
+
+    def let_it_stop(_):
+        eventually(lambda: state(wrapper.pid) == "T")
+
+    hook = once(lambda call: call.is_write("cgroup.kill"), let_it_stop)
+    Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
     eventually(lambda: state(wrapper.pid) == "Z", 5)
 
 
@@ -123,3 +129,28 @@ def test_an_idle_target_is_proven_though_it_gains_a_sibling(lab):
     hook = once(is_stop, lambda _: siblings.append(lab.workload("ready(); idle()")))
     Intercepted(lab, hook, "kill", "--pid", target.pid).result().proven()
     assert siblings[0].held.running()
+
+
+@pytest.mark.intercepts
+def test_a_round_in_which_every_newcomer_has_ended_is_not_the_last(lab):
+    """A link of the chain forks and exits just as it is about to be held, and the top adopts."""
+    top = lab.workload("""
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+        os.fork() and idle()
+        ready()
+        for _ in range(9):
+            print(os.getpid(), flush=True); input()
+            os.fork() and os._exit(0)""")
+    links = [lab.hold(int(top.stdout.readline()))]
+
+    def hop():
+        top.stdin.write(b"\n")
+        assert links[-1].dead(10)
+        links.append(lab.hold(int(top.stdout.readline())))
+
+    def hook(call):
+        at_link = call.name == "pidfd_open" and call.args[0] == links[-1].pid
+        return hop if at_link and len(links) < 4 else None
+
+    Intercepted(lab, hook, "kill", "--pid", top.pid).result().proven()
+    assert len(links) == 4 and links[-1].dead()

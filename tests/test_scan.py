@@ -155,3 +155,10 @@ def test_an_interrupted_scan_is_not_clear(lab):
 
 def test_it_needs_root(lab):
     lab.tool("scan", "--user", lab.uid, tool=lab.public_tool(), uid=lab.uid).failed(3, "privilege")
+
+
+def test_the_top_is_never_another_users(lab):
+    child = f"os.setuid({lab.uid}); m = open('gguf'); ready()"
+    lab.workload(f"load('llama'); os.fork() and idle(); {child}; idle()", uid=0)
+    match = the_match(lab)
+    assert match["top_pid"] == match["pid"]

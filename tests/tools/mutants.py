@@ -111,7 +111,7 @@ MUTANTS = {
     25: [("_uid(parent.pid) == uid and ", ""), ("self.runtimes(parent.pid, memo) & kin", "True")],
     26: [
         ("(remembered, in_sight)", "(in_sight,)"),
-        ("(life in observer.opened and _known_runtimes(fd))", "False"),
+        ("if not settled and again < _SWEEP_SECONDS / 2:", "if False:"),
     ],
     27: [
         ('    if report["uninspected"]:\n        raise', "    if False:\n        raise"),
