@@ -48,10 +48,10 @@ test-guest: $(IMAGE)
 	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'systemd or old_kernel' $(ARGS)\""
 
 test-hosts:
-	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.1
-	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.12
-	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=12 KERNEL=6.1 CGROUPS=hybrid
-	$(MAKE) test-guest ARGS='-k every_host' DEBIAN=13 KERNEL=6.12
+	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.1
+	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.12
+	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.1 CGROUPS=hybrid
+	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=13 KERNEL=6.12
 
 bench-vm: $(IMAGE)
 	$(GUEST) 'make bench ARGS=peers'
