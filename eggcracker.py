@@ -1562,6 +1562,9 @@ class _Lookout:
         self.latest = _table(sorted(others, reverse=True))  # the newest are the likeliest to end
         tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
         self.seen.update(tree)
+        # A process whose parent vanished during the listing may be a member. The next one tells.
+        listed = self.latest.keys() | held | {0}
+        self.seen.update(pid for pid, entry in self.latest.items() if entry.parent not in listed)
         if self.traceless:
             self.seen |= others - self.latest.keys() - self.before.keys()
         return tree
