@@ -1639,6 +1639,7 @@ class _Capture:
         self.held = {top.pid: top for top in target.tops}
         self.moved: set[_Process] = set()
         self.lookout: Optional[_Lookout] = None  # once a tree has been listed
+        self.escaped: set[int] = set()  # listed in the last round, and not caught
         self.began: Optional[float] = None
         for top in target.tops:
             self.wrappers.note_above(top.pid)
@@ -1668,18 +1669,17 @@ class _Capture:
             process.signal(signal.SIGSTOP)
 
     def take_tree(self) -> bool:
-        """Hold and stop the descendants of what is held. Says whether any was new to us."""
+        """Hold and stop the descendants of what is held. Says whether more may be found."""
         if self.lookout is None:
             table = _table(_pids())
             tops = [top.pid for top in self.tops if not top.exited()]
             if not tops:
                 raise Refused("the target has just ended; look for its orphans", "no_such_process")
             self.lookout = _Lookout(table, tops)
-            tree, grown = _descendants(table, tops), True
+            known, tree = set(), _descendants(table, tops)
         else:
-            known = len(self.lookout.seen)
+            known = set(self.lookout.seen)
             tree = self.lookout.look_again(self.alive())
-            grown = len(self.lookout.seen) > known
         table = self.lookout.latest
         for site in set(_runs_among(self.host, table, tree)) - self.runs:
             self.sources += _choose_run(self.pidfds, self.host, site)
@@ -1690,10 +1690,14 @@ class _Capture:
         for pid in tree:
             if table[pid].state != "Z" or not _has_exited(pid):
                 self.take(pid, lambda child: self.holds(_stat(child).parent))
-        return grown
+        # One that was not caught can still fork and exit while the next listing is being read.
+        news = self.lookout.seen - known
+        escaped_before = self.escaped
+        self.escaped = (news | {pid for pid in tree if table[pid].state != "Z"}) - self.held.keys()
+        return bool(news or self.escaped or escaped_before)
 
     def gather(self) -> bool:
-        """Hold and stop all that can be found now. Says whether the tree has grown."""
+        """Hold and stop all that can be found now. Says whether the tree may hold more."""
         grown = bool(self.tops) and self.take_tree()
         self.begin()
         for source in self.sources:

@@ -1,5 +1,6 @@
 """Trees, paths and names that once led a kill to the wrong processes, or to a false success."""
 
+import errno
 import os
 import shutil
 import signal
@@ -154,3 +155,38 @@ def test_a_round_in_which_every_newcomer_has_ended_is_not_the_last(lab):
 
     Intercepted(lab, hook, "kill", "--pid", top.pid).result().proven()
     assert len(links) == 4 and links[-1].dead()
+
+
+@pytest.mark.intercepts
+def test_a_link_that_slips_away_in_two_rounds_running(lab):
+    """The second link is listed while its parent ends, and itself ends as it is next to be held."""
+    top = lab.workload("""
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+        os.fork() and idle()
+        ready(); print(os.getpid(), flush=True)
+        os.fork() and idle()
+        print(os.getpid(), flush=True); input()
+        os.fork() and os._exit(0)
+        print(os.getpid(), flush=True); idle()""")
+    links = [lab.hold(int(top.stdout.readline())) for _ in range(2)]
+    tries = []
+
+    def hop():
+        top.stdin.write(b"\n")
+        assert links[1].dead(10)
+        links.append(lab.hold(int(top.stdout.readline())))
+
+    def end_the_parent():
+        assert links[0].dead(10)
+
+    def hook(call):
+        if call.name == "pidfd_open" and call.args[0] == links[0].pid:
+            links[0].signal(signal.SIGKILL)
+            return end_the_parent
+        if call.name == "pidfd_open" and call.args[0] == links[1].pid:
+            tries.append(call)
+            return {1: lambda: errno.ESRCH, 2: hop}.get(len(tries))  # the first try misses it
+        return None
+
+    Intercepted(lab, hook, "kill", "--pid", top.pid).result().proven()
+    assert len(links) == 3 and links[2].dead()
