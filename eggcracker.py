@@ -274,31 +274,37 @@ class _Child(NamedTuple):
     link: socket.socket
 
 
+def _play(role: Callable[[socket.socket], None], link: socket.socket, *fds: int) -> NoReturn:
+    """The child's side of a fork. If the role fails, its last message is the code and reason."""
+    try:
+        gc.freeze()  # a host program's finalizers must not run twice
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.setsid()
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {link.fileno(), *fds}:
+            _LIBC.close(fd)  # no error matters, and the listing's own is closed already
+        role(link)
+    except Exception as error:
+        reason, code = _explain(error)
+        link.send(_brief(f"{code} {reason}").encode())
+    finally:
+        os._exit(125)
+
+
+def _reap(pid: int, link: socket.socket) -> None:
+    link.close()  # a hang-up ends even a child that we failed to hold
+    _wait(lambda: _LIBC.waitpid(pid, None, os.WNOHANG) != 0, 1)  # -1 if a host program reaped it
+
+
 def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) -> _Child:
     """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
-
-    If the role fails, its last message is the reason's code and text. `undo` kills and reaps it.
-    """
+    `undo` kills it, and then reaps it."""
     link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     undo.enter_context(link).settimeout(_PATIENCE)
     with far:
         pid = os.fork()
         if pid == 0:
-            try:
-                gc.freeze()  # a host program's finalizers must not run twice
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-                os.setsid()
-                for fd in set(map(int, os.listdir("/proc/self/fd"))) - {far.fileno(), *fds}:
-                    _LIBC.close(fd)  # no error matters, and the listing's own is closed already
-                role(far)
-            except Exception as error:
-                reason, code = _explain(error)
-                far.send(_brief(f"{code} {reason}").encode())
-            finally:
-                os._exit(125)
-    # This also stops waiting at an error, which says that a host program has reaped it.
-    undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG) != 0, 1)
-    undo.callback(link.close)  # before that wait, as a hang-up ends a child that we fail to hold
+            _play(role, far, *fds)
+    undo.callback(_reap, pid, link)
     process = _Process(undo, pid)
     undo.callback(process.signal, signal.SIGKILL)
     return _Child(process, link)
@@ -307,42 +313,44 @@ def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) ->
 # ---- Cgroups ----
 
 
+def _folders(fd: int) -> list[str]:
+    with os.scandir(fd) as entries:
+        return [entry.name for entry in entries if entry.is_dir()]
+
+
+def _step(fd: int, name: str) -> None:
+    """Make a folder's descriptor that of its child, or of its parent."""
+    with ExitStack() as undo:
+        there = _closing(undo, os.open(name, os.O_DIRECTORY, dir_fd=fd))
+        os.dup2(there, fd, inheritable=False)
+
+
 def _walk(top: str, seconds: float = float("inf")) -> Iterator[str]:
     """A short path to each cgroup below this one, deepest first, and then to this one.
 
     A workload can nest cgroups past PATH_MAX and any limit on recursion or descriptors, so one
-    descriptor moves down and up. That is safe because cgroups cannot be moved to another parent.
+    descriptor steps down and up. That is safe because cgroups cannot be moved to another parent.
     """
-
-    def enter(name: str) -> None:
-        with ExitStack() as step:
-            there = _closing(step, os.open(name, os.O_DIRECTORY, dir_fd=here))
-            os.dup2(there, here, inheritable=False)
-
-    def folders() -> list[str]:
-        with os.scandir(here) as entries:
-            return [entry.name for entry in entries if entry.is_dir()]
-
+    deadline = time.monotonic() + seconds
     with ExitStack() as undo:
         here = _closing(undo, os.open(top, os.O_DIRECTORY))
-        trail = [(top, folders())]
-        deadline = time.monotonic() + seconds
-        while trail:
+        way_down: list[str] = []  # the names from the top to here
+        unvisited = [_folders(here)]  # in the top, and in each of those
+        while way_down or unvisited[-1]:
             if time.monotonic() > deadline:
                 raise TimeoutError("there are too many cgroups to list")
-            name, unvisited = trail[-1]
-            if unvisited:
-                below = unvisited.pop()
+            if unvisited[-1]:
+                name = unvisited[-1].pop()
                 try:
-                    enter(below)
+                    _step(here, name)
                 except FileNotFoundError:
                     continue
-                trail.append((below, folders()))
-                continue
-            trail.pop()
-            if trail:
-                enter("..")
-                yield f"/proc/self/fd/{here}/{name}"
+                way_down.append(name)
+                unvisited.append(_folders(here))
+            else:
+                _step(here, "..")
+                unvisited.pop()
+                yield f"/proc/self/fd/{here}/{way_down.pop()}"
     yield top
 
 
@@ -444,9 +452,19 @@ def _has_systemd() -> bool:
     return not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
 
 
-def _is_delegated(directory: str) -> bool:
-    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(directory))
-    return bool(marked) and os.access(directory, os.W_OK)
+def _is_delegated(mount: str, name: str) -> bool:
+    """Whether systemd has given us the unit that this cgroup is in."""
+    unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", name)  # just below the last slice
+    if unit is None:
+        return False
+    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(mount + unit[0]))
+    return bool(marked) and os.access(mount + unit[0], os.W_OK)
+
+
+def _slice_of(name: str, manager: str) -> str:
+    """The deepest of a manager's slices that this cgroup is in, or else the manager's own."""
+    slices = re.match(rf"{re.escape(manager)}(/[^/]+\.slice(?=/))*", name)
+    return slices[0] if slices else manager  # an ssh login is outside its user's manager
 
 
 def _find_host(limit_tasks: bool = False) -> _Host:
@@ -457,10 +475,9 @@ def _find_host(limit_tasks: bool = False) -> _Host:
     pids_mount = _hierarchy("cgroup", "pids")
     caller = _cgroup_of(os.getpid())
     systemd = _has_systemd()
-    unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", caller)
-    delegated = systemd and unit is not None and _is_delegated(mount + unit[0])
-    # The pids controller cannot be switched on below the caller's cgroup, since that is populated.
-    if not systemd or (delegated and (pids_mount or not limit_tasks)):
+    # In cgroup2 the pids controller cannot be switched on below the caller's, which is populated.
+    needs_scope = limit_tasks and not pids_mount
+    if not systemd or (_is_delegated(mount, caller) and not needs_scope):
         return _Host(mount, pids_mount, systemd, None, caller)
 
     uid = os.geteuid()
@@ -468,8 +485,7 @@ def _find_host(limit_tasks: bool = False) -> _Host:
         bus, manager = "/run/dbus/system_bus_socket", ""
     else:
         bus, manager = f"/run/user/{uid}/bus", f"/user.slice/user-{uid}.slice/user@{uid}.service"
-    slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))*", caller)
-    return _Host(mount, pids_mount, systemd, bus, slices[0] if slices else manager)
+    return _Host(mount, pids_mount, systemd, bus, _slice_of(caller, manager))
 
 
 def _busctl() -> Optional[str]:
@@ -497,8 +513,8 @@ def _is_admin() -> bool:
     return bool(int(_status(os.getpid(), "CapEff")[0], 16) & _CAP_SYS_ADMIN)
 
 
-def _listener(flags: int = 0) -> int:
-    """A fanotify group that is told of opens, and has no say in them."""
+def _fanotify_group(flags: int = 0) -> int:
+    """A group that is told of opens, and has no say in them."""
     flags |= _FAN_CLOEXEC | _FAN_NONBLOCK | _FAN_REPORT_PIDFD
     return _libc("fanotify_init", flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -585,7 +601,7 @@ def _see_task_limit() -> _Seen:
 
 
 def _see_fanotify() -> _Seen:
-    os.close(_listener())
+    os.close(_fanotify_group())
     return True, "fanotify, with pidfds"
 
 
@@ -1384,6 +1400,11 @@ def _has_exited(pid: int) -> bool:
         return _hold(undo, pid, lambda _: True) is None
 
 
+def _living(table: Mapping[int, _Stat], pids: Iterable[int]) -> list[int]:
+    """A process shows as a zombie as soon as its main thread has exited."""
+    return [pid for pid in pids if table[pid].state != "Z" or not _has_exited(pid)]
+
+
 def _runs_among(host: _Host, table: Mapping[int, _Stat], pids: Iterable[int]) -> Iterator[_Site]:
     """The owned cgroups of other eggcrackers whose keepers are among these processes."""
     for pid in pids:
@@ -1439,9 +1460,8 @@ def _cgroup_name(host: _Host, path: str) -> str:
     """The name of a cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
     given = path.removeprefix("0::")
     if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
-        raise Refused(
-            f"{path!r} is outside this cgroup namespace; kill it from there", "bad_cgroup"
-        )
+        reason = f"{path!r} is outside this cgroup namespace; kill it from there"
+        raise Refused(reason, "bad_cgroup")
     directory = os.path.abspath(given)
     if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
         directory = os.path.normpath(host.mount + directory)
@@ -1471,7 +1491,7 @@ def _list_target(host: _Host, target: _Target) -> set[int]:
     """The live processes that a kill would take now."""
     table = _table(_pids() if target.tops else ())
     tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
-    pids = {pid for pid in tree if table[pid].state != "Z" or not _has_exited(pid)}
+    pids = set(_living(table, tree))
     with ExitStack() as undo:
         cgroups = [target.cgroup] if target.cgroup else []
         for site in _runs_among(host, table, tree):
@@ -1524,31 +1544,59 @@ class _Wrappers:
                     process.signal(signal.SIGCONT)
 
 
+def _adopts_orphans() -> bool:
+    is_subreaper = ctypes.c_int()
+    _libc("prctl", _PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
+    return bool(is_subreaper) or os.getpid() == 1
+
+
+def _adopters(table: Mapping[int, _Stat], tops: Iterable[int]) -> set[int]:
+    """Any ancestor may be a subreaper. Only of ourselves can we tell that we are none."""
+    found = set()
+    for pid in tops:
+        while pid in table and table[pid].parent not in found:
+            pid = table[pid].parent
+            found.add(pid)
+    return found if _adopts_orphans() else found - {os.getpid()}
+
+
+def _uids(pids: Iterable[int]) -> set[int]:
+    found = set()
+    for pid in pids:
+        try:
+            found.add(_uid(pid))
+        except ProcessLookupError:
+            found.add(0)  # it may have been root, whose children can be anyone
+    return found
+
+
+def _faults(entry: _Stat) -> int:
+    """This rises when a process forks and then writes, and when it reaps a child."""
+    return entry.faults + entry.reaped_faults
+
+
 class _Lookout:
-    """Finds the processes that a tree may have lost since it was first listed.
+    """Lists a tree until it is still, and then finds what it may have lost. It only reads.
 
     A process that exits before it is stopped hands its children to an ancestor or to a namespace's
     init, and the kernel keeps no record of whose they were.
     """
 
-    def __init__(self, table: dict[int, _Stat], tops: Sequence[int]) -> None:
-        self.before = table
-        self.latest = table  # later listings leave out the processes that are held
-        self.members = set(_descendants(table, tops))
-        self.seen = set(self.members)  # in the tree at any time, dead or alive
-        self.adopters: set[int] = set()
-        for pid in tops:
-            while pid in table and table[pid].parent not in self.adopters:
-                pid = table[pid].parent
-                self.adopters.add(pid)
-        if not _adopts_orphans():
-            self.adopters.discard(os.getpid())  # of no other process can we tell
-        self.uids = set()
-        for pid in self.members:
-            try:
-                self.uids.add(_uid(pid))
-            except ProcessLookupError:
-                self.uids.add(0)  # it may have been root, whose children can be anyone
+    def __init__(self, tops: Iterable[_Process]) -> None:
+        table = _table(_pids())
+        living = [top.pid for top in tops if not top.exited()]
+        if not living:
+            raise Refused("the target has just ended; look for its orphans", "no_such_process")
+        self.before = table  # the first listing
+        self.latest = table  # later ones leave out the processes that are held
+        self.tree = _descendants(table, living)  # in the latest listing, parents first
+        self.members = set(self.tree)  # in the first
+        self.seen = set(self.tree)  # in any, dead or alive
+        self.news = set(self.tree)  # in the latest, and in none before it
+        self.slipped = False  # some of the last round's were not caught
+
+        self.adopters = _adopters(table, living)
+        self.uids = _uids(self.members)
         # A session is either inherited or new, so no child of the tree is in one of these.
         sessions = {entry.session for entry in table.values()}
         self.foreign = sessions - {table[pid].session for pid in self.members}
@@ -1556,18 +1604,30 @@ class _Lookout:
         sigchld = 1 << (signal.SIGCHLD - 1)
         self.traceless = any(table[pid].ignored & sigchld for pid in self.members)
 
-    def look_again(self, held: set[int]) -> list[int]:
-        """The processes below these, which are held and alive."""
+    def look_again(self, held: set[int]) -> None:
+        """List the processes below these, which are held and alive."""
         others = set(_pids()) - held
         self.latest = _table(sorted(others, reverse=True))  # the newest are the likeliest to end
-        tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
-        self.seen.update(tree)
+        self.tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
         # A process whose parent vanished during the listing may be a member. The next one tells.
         listed = self.latest.keys() | held | {0}
-        self.seen.update(pid for pid, entry in self.latest.items() if entry.parent not in listed)
+        possible = {pid for pid, entry in self.latest.items() if entry.parent not in listed}
         if self.traceless:
-            self.seen |= others - self.latest.keys() - self.before.keys()
-        return tree
+            possible |= others - self.latest.keys() - self.before.keys()
+        self.news = possible.union(self.tree) - self.seen
+        self.seen |= self.news
+
+    def is_still(self, wanted: Iterable[int], held: set[int]) -> bool:
+        """End a round. One that was not caught can fork and exit while the next listing is being
+        read, so that listing shows nothing either."""
+        slipped_before = self.slipped
+        self.slipped = not self.news.union(wanted) <= held
+        return not (self.news or self.slipped or slipped_before)
+
+    def is_old(self, pid: int) -> bool:
+        """Whether the first listing and the latest have the same process under this pid."""
+        in_both = pid in self.before and pid in self.latest
+        return in_both and self.before[pid].started == self.latest[pid].started
 
     def has_changed(self, held: set[int]) -> bool:
         """Whether a member was born, has ended, or may have forked or reaped unseen."""
@@ -1587,8 +1647,8 @@ class _Lookout:
 
     def newborn_orphans(self, held: set[int]) -> set[int]:
         """One that keeps forking and exiting may be gone when it is read, so then look again."""
-        # This also passes over whoever has a dead member's pid: it is too young to be its child.
-        settled = held | self.before.keys()
+        # Whoever has a dead member's pid is passed over too, being too young to be its child.
+        settled = held | self.members | set(filter(self.is_old, self.latest))
         for _ in range(10):
             alive: set[int] = set()
             missed: set[int] = set()
@@ -1607,21 +1667,8 @@ class _Lookout:
         orphans = self.newborn_orphans(held)
         if orphans and not self.has_changed(held):
             orphans = set()
-        for pid in (self.members - held) & self.latest.keys():
-            if self.latest[pid].started == self.before[pid].started and not _has_exited(pid):
-                orphans.add(pid)
-        return frozenset(orphans)
-
-
-def _faults(entry: _Stat) -> int:
-    """This rises when a process forks and then writes, and when it reaps a child."""
-    return entry.faults + entry.reaped_faults
-
-
-def _adopts_orphans() -> bool:
-    is_subreaper = ctypes.c_int()
-    _libc("prctl", _PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
-    return bool(is_subreaper) or os.getpid() == 1
+        lost = {pid for pid in self.members - held if self.is_old(pid) and not _has_exited(pid)}
+        return frozenset(orphans | lost)
 
 
 class _Capture:
@@ -1639,7 +1686,6 @@ class _Capture:
         self.held = {top.pid: top for top in target.tops}
         self.moved: set[_Process] = set()
         self.lookout: Optional[_Lookout] = None  # once a tree has been listed
-        self.escaped: set[int] = set()  # listed in the last round, and not caught
         self.began: Optional[float] = None
         for top in target.tops:
             self.wrappers.note_above(top.pid)
@@ -1668,44 +1714,42 @@ class _Capture:
             self.held[pid] = process
             process.signal(signal.SIGSTOP)
 
-    def take_tree(self) -> bool:
-        """Hold and stop the descendants of what is held. Says whether more may be found."""
-        if self.lookout is None:
-            table = _table(_pids())
-            tops = [top.pid for top in self.tops if not top.exited()]
-            if not tops:
-                raise Refused("the target has just ended; look for its orphans", "no_such_process")
-            self.lookout = _Lookout(table, tops)
-            known, tree = set(), _descendants(table, tops)
-        else:
-            known = set(self.lookout.seen)
-            tree = self.lookout.look_again(self.alive())
-        table = self.lookout.latest
-        for site in set(_runs_among(self.host, table, tree)) - self.runs:
+    def add_runs(self, lookout: _Lookout) -> None:
+        """A supervisor in the tree takes its whole run with it."""
+        for site in set(_runs_among(self.host, lookout.latest, lookout.tree)) - self.runs:
             self.sources += _choose_run(self.pidfds, self.host, site)
             self.runs.add(site)
+
+    def take_tree(self) -> bool:
+        """Hold and stop the descendants of what is held, and say whether the tree is still."""
+        if self.lookout is None:
+            self.lookout = _Lookout(self.tops)
+        else:
+            self.lookout.look_again(self.alive())
+        self.add_runs(self.lookout)
         self.begin()
-        for top in self.tops:
-            top.signal(signal.SIGSTOP)
-        for pid in tree:
-            if table[pid].state != "Z" or not _has_exited(pid):
-                self.take(pid, lambda child: self.holds(_stat(child).parent))
-        # One that was not caught can still fork and exit while the next listing is being read.
-        news = self.lookout.seen - known
-        escaped_before = self.escaped
-        self.escaped = (news | {pid for pid in tree if table[pid].state != "Z"}) - self.held.keys()
-        return bool(news or self.escaped or escaped_before)
+        _stop(self.tops)
+        wanted = _living(self.lookout.latest, self.lookout.tree)
+        for pid in wanted:
+            self.take(pid, lambda child: self.holds(_stat(child).parent))
+        return self.lookout.is_still(wanted, self.alive())
 
     def gather(self) -> bool:
-        """Hold and stop all that can be found now. Says whether the tree may hold more."""
-        grown = bool(self.tops) and self.take_tree()
+        """Hold and stop all that can be found now, and say whether the tree, if any, is still."""
+        still = not self.tops or self.take_tree()
         self.begin()
         for source in self.sources:
             members = source.members().pids
             for pid in members - self.alive():
                 self.wrappers.note_above(pid, members)
                 self.take(pid, functools.partial(_contains, source))
-        return grown
+        return still
+
+    def copy_marks(self, scope: _Scope) -> None:
+        """A survivor must keep its run's mark, so that `revoke` finds it again."""
+        for source in self.sources:
+            if _MARK in os.listxattr(source.path):
+                os.setxattr(scope.target.path, _MARK, os.getxattr(source.path, _MARK))
 
     def move(self, process: _Process, scope: _Scope) -> None:
         """A move takes a bare pid, so the process is checked before it and after it."""
@@ -1728,16 +1772,14 @@ class _Capture:
     def make_round(self, scope: _Scope) -> bool:
         """Gather and move, and say whether there was nothing new. A fork can finish after SIGSTOP
         but not across a move, so its child is found in the next round or born in our cgroup."""
-        grown = self.gather()
+        still = self.gather()
+        self.copy_marks(scope)
         fresh = [process for process in self.held.values() if process not in self.moved]
         for process in fresh:
             self.move(process, scope)
-        return not grown and not fresh and all(_is_vacated(source) for source in self.sources)
+        return still and not fresh and all(_is_vacated(source) for source in self.sources)
 
     def finish(self, scope: _Scope) -> _Proof:
-        for source in self.sources:
-            with suppress(OSError):  # a survivor keeps its mark, so that `revoke` finds it again
-                os.setxattr(scope.target.path, _MARK, os.getxattr(source.path, _MARK))
         self.make_round(scope)  # the first is not timed, as a large tree can take any time
         if not _wait(lambda: self.make_round(scope)):
             raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
@@ -2173,10 +2215,11 @@ def _lend_streams(undo: ExitStack, given: Sequence[_Descriptor]) -> dict[int, in
         fd = _borrow(undo, number if stream is None else stream)
         if _in_background(fd):
             # Job control does not reach another session, so the command must have no way to read.
-            path, mode = (
-                (os.devnull, os.O_RDONLY) if number == _STDIN else ("/dev/tty", os.O_WRONLY)
-            )
-            fd = _borrow(undo, _closing(undo, os.open(path, mode)))
+            if number == _STDIN:
+                substitute = os.open(os.devnull, os.O_RDONLY)
+            else:
+                substitute = os.open("/dev/tty", os.O_WRONLY)
+            fd = _borrow(undo, _closing(undo, substitute))
         elif os.isatty(fd):
             undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
         undo.callback(os.set_blocking, fd, os.get_blocking(fd))
@@ -2292,6 +2335,12 @@ class _Interrupts:
         return int(number)
 
 
+@functools.cache
+def _own_interrupts() -> _Interrupts:
+    """For as long as the command lives."""
+    return _Interrupts(ExitStack(), _INTERRUPTS)
+
+
 class _Ending(NamedTuple):
     trigger: Optional[str]
     status: int
@@ -2319,6 +2368,8 @@ class _Run:
         self.attempt = attempt
         self.host = host
         self.limits = limits
+        self.interrupts = _own_interrupts() if _IS_COMMAND else _Interrupts(attempt.undo)
+        self.ending = _EXIT  # unless something intervenes
         gate = functools.partial(_gate, launch, streams)
         self.child, self.link = _spawn(attempt.undo, gate, *streams.values())
         message, self.tun = _collect(self.link)
@@ -2367,61 +2418,59 @@ class _Run:
     def is_empty(self) -> bool:
         return not self.cgroup.populated()
 
-    def wait(self, interrupts: _Interrupts, seconds: Optional[float] = None) -> Optional[_Ending]:
-        """Sleep until there is a reason to kill. None says instead that the command has exited or,
-        if a time is given, that the cgroup is empty or the time is up."""
-        events = dict.fromkeys([interrupts.fd, *self.alarms], select.POLLIN)
+    def end_as(self, ending: _Ending) -> None:
+        self.ending = ending
+        self.attempt.trigger = ending.trigger
+
+    def wait(self, is_over: Callable[[], bool], sign: Mapping[int, int], seconds: float) -> _Ending:
+        """Sleep until there is a reason to kill. _EXIT says that none came in this time, or before
+        `is_over`, of which `sign` is the event to poll for."""
+        events = {**dict.fromkeys([self.interrupts.fd, *self.alarms], select.POLLIN), **sign}
         if self.tun is not None:
             events[self.tun] = select.POLLIN
-        if seconds is None:
-            events[self.child.fd], is_over = select.POLLIN, self.child.exited
-        else:
-            events[self.cgroup.events], is_over = select.POLLPRI, self.is_empty
-        start = time.monotonic()
+        deadline = time.monotonic() + seconds
         while not self.tripped():
-            number = interrupts.take()
+            number = self.interrupts.take()
             if number:
                 return _Ending("signal", 128 + number, number)
             if is_over():
-                return None
+                return _EXIT
             for fd in _readable(self.alarms):
                 return self.alarms.pop(fd)
-            if seconds is None:
-                _poll(events, None)
-                continue
-            left = start + seconds - time.monotonic()
+            left = deadline - time.monotonic()
             if left <= 0:
-                return None
+                return _EXIT
             _poll(events, min(left, 86400))  # poll counts milliseconds in an int
         return _TRIPPED
 
-    def await_ending(self, interrupts: _Interrupts, timer: int) -> _Ending:
+    def await_empty(self, seconds: float) -> _Ending:
+        return self.wait(self.is_empty, {self.cgroup.events: select.POLLPRI}, seconds)
+
+    def await_ending(self, timer: int) -> None:
         """Wait for the first ending, and then for as long as the workload is given to finish."""
         grace = self.limits.grace
-        ending = self.wait(interrupts)
-        waited = ending is None or ending.warning
-        if ending is None:
+        ending = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, float("inf"))
+        gets_time = ending is _EXIT or ending.warning
+        if ending is _EXIT:
             failure, _ = _collect(self.link)  # exec would have closed the link without a word
             if failure:
                 self.attempt.acted = False  # so nothing ever ran
                 raise _refusal(failure)
             _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
-            seconds = _LEFTOVER_SECONDS if grace is None else grace
-            ending = self.wait(interrupts, seconds) or _EXIT
-        self.attempt.trigger = ending.trigger
+            ending = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
+        self.end_as(ending)
         if grace and ending.warning:
             self.alarms.pop(timer, None)
             _ask_to_end(self.cgroup, ending.warning)
-            if self.wait(interrupts, grace) is _TRIPPED:
-                ending = _TRIPPED
-        if grace and waited:
-            self.attempt.details["ended_within_grace"] = ending is not _TRIPPED and self.is_empty()
-        return ending
+            if self.await_empty(grace) is _TRIPPED:
+                self.end_as(_TRIPPED)
+        if grace and gets_time:
+            finished = self.ending is not _TRIPPED and self.is_empty()
+            self.attempt.details["ended_within_grace"] = finished
 
-    def kill(self, ending: _Ending) -> None:
+    def kill(self) -> None:
         self.attempt.hurry()
-        self.attempt.trigger = ending.trigger
-        unaided = ending is _EXIT and self.is_empty()
+        unaided = self.ending is _EXIT and self.is_empty()
         admitted, self.attempt.census = self.attempt.census, None
         try:
             left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
@@ -2431,38 +2480,37 @@ class _Run:
         way_out = admitted and admitted.way_out
         way_out = way_out or _way_out(self.host, self.powers, [self.cgroup.name])
         self.attempt.census = _Census(len(left), way_out)
-        self.conclude(ending, unaided)
+        self.conclude(unaided)
 
-    def conclude(self, ending: _Ending, unaided: bool) -> None:
+    def conclude(self, unaided: bool) -> None:
         """With the workload gone, work out how it ended."""
         attempt, pid = self.attempt, self.child.pid
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         status = end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status
-        if ending is not _TRIPPED and self.tripped():  # it may have had a last word
-            ending = _TRIPPED
-        elif ending is _EXIT and status == _CANCELLED.status and not _contains(self.cgroup, pid):
-            ending = _CANCELLED  # another eggcracker has taken it
-            attempt.trigger = ending.trigger
+        was_killed = self.ending is _EXIT and status == _CANCELLED.status
+        if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
+            self.end_as(_TRIPPED)
+        elif was_killed and not _contains(self.cgroup, pid):  # another eggcracker has taken it
+            self.end_as(_CANCELLED)
             if not _wait(lambda: _cgroup_of(pid).endswith(" (deleted)")):  # so that was empty
                 raise Unproven("it was moved out and may live; look where it went", "survivors")
-        if ending is _EXIT and attempt.proof:
+        if self.ending is _EXIT and attempt.proof:
             attempt.prove(attempt.proof._replace(unaided=unaided))
         if self.counter:
             denials = int(_read(f"{self.counter}/pids.events").split()[1])
             attempt.details["tasks_limit_hit"] = denials > 0
-        attempt.trigger = ending.trigger
-        attempt.details["exit_status"] = status if ending is _EXIT else ending.status
+        attempt.details["exit_status"] = status if self.ending is _EXIT else self.ending.status
 
-    def supervise(self, journal: _Journal, interrupts: _Interrupts, cancel: Optional[int]) -> None:
+    def supervise(self, journal: _Journal, cancel: Optional[int]) -> None:
         if cancel is not None:
             self.alarms[cancel] = _CANCELLED
         timer = self.release(journal)
         try:
-            ending = self.await_ending(interrupts, timer)
+            self.await_ending(timer)
         except BaseException:
             self.cgroup.kill()  # without waiting for the keeper, which may be gone
             raise
-        self.kill(ending)
+        self.kill()
         journal.phase("empty")
 
 
@@ -2779,11 +2827,8 @@ def _is_open_as(pid: int, file: os.stat_result, *access: int) -> bool:
             path = f"/proc/{pid}/fd/{fd}"
             with suppress(FileNotFoundError):  # it is closed
                 same_number = f"\nino:\t{file.st_ino}\n" in _read(f"/proc/{pid}/fdinfo/{fd}")
-                if (
-                    same_number
-                    and _access(path) in access
-                    and os.path.samestat(os.stat(path), file)
-                ):
+                likely = same_number and _access(path) in access
+                if likely and os.path.samestat(os.stat(path), file):
                     return True
     return False
 
@@ -2842,9 +2887,8 @@ class _Reader:
         for file, path in _mapped(task, maps, "x").items():
             if file not in memo.libraries:
                 try:
-                    memo.libraries[file] = (
-                        self.watched(file, _examine, path, _known_runtimes) or set()
-                    )
+                    builds = self.watched(file, _examine, path, _known_runtimes)
+                    memo.libraries[file] = builds or set()
                 except (FileNotFoundError, ProcessLookupError):
                     raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
                 except OSError as error:
@@ -3139,28 +3183,6 @@ class _Approvals:
         _sync_folder(path)
         return {"result": "APPROVED", **record}
 
-    def check(self, record: _Json, launch: _Launch) -> _Json:
-        """Compare a launch with its approval, and return the mark for its cgroup."""
-        name, approved = record["name"], record["binding"]
-        # Taken before the digests, so that a model swapped in between fails one or the other.
-        models = {path: _model_at(path) for path in approved["models"]}
-        now = _bind(launch, [os.path.realpath(path) for path in models if models[path]])
-        differences = ", ".join(key for key in now if now[key] != approved[key])
-        if differences:
-            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
-        identities = [model.identity for model in models.values() if model]
-        return {"path": self.path(name), "name": name, "seal": record["seal"], "models": identities}
-
-    def mark(self, undo: ExitStack, cgroup: _Cgroup, mark: _Json) -> None:
-        """Mark, and then read the record again. `revoke` deletes the record and then looks for
-        marks, so one of the two sees the other."""
-        os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
-        with suppress(FileNotFoundError):  # which the load below refuses
-            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
-            fcntl.flock(_closing(undo, os.open(mark["path"], os.O_RDONLY)), fcntl.LOCK_SH)
-        if self.load(mark["name"])["seal"] != mark["seal"]:
-            raise Refused(f"{mark['name']} has just been revoked; see `approvals`", "approval")
-
     def permit(self, run: str) -> _Permit:
         """What a run may load: nothing, unless its cgroup's mark names a standing approval."""
         if not _is_admin() and self.listing()["approvals"]:
@@ -3178,60 +3200,74 @@ class _Approvals:
         otherwise = f"its approval {name} does not cover this model's content; approve it afresh"
         return _Permit(otherwise, mark["models"], list(record["binding"]["models"].values()))
 
-    def marked_runs(self, host: _Host, path: str) -> Iterator[str]:
-        for directory in _walk(host.mount):
-            if directory.endswith("/target"):
-                with suppress(FileNotFoundError):  # that run has ended
-                    mark = _mark_of(directory)
-                    if mark and mark["path"] == path:
-                        yield f"{os.readlink(os.path.dirname(directory))}/target"
 
-    def end_runs(self, host: _Host, path: str) -> tuple[list[_Json], list[str]]:
-        """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
-        runs: list[str] = []
-        kills, doubts = [], []
-        try:
-            runs.extend(self.marked_runs(host, path))
-        except OSError as error:
-            doubts.append(f"not every cgroup could be read ({error})")
-        for directory in runs:
-            receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
-            if isinstance(failure, Refused) and _is_gone(directory):
-                continue  # it has ended by itself, and only an empty cgroup can be removed
-            kills.append(receipt)
-            if failure:
-                doubts.append("a run may be alive")
-        return kills, doubts
+class _Grant:
+    """One approval, as a launch uses it."""
 
-    def revoke(self, name: str) -> _Json:
-        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
-        path = self.path(name)
-        host = _checked_host()
-        sees_all = _require_sight_of_marks(host)
-        with ExitStack() as undo:
-            try:
-                record = _closing(undo, os.open(path, os.O_PATH | os.O_NOFOLLOW))
-            except (FileNotFoundError, NotADirectoryError):
-                record = None
-            if record is not None:
-                os.unlink(path)
-            kills, doubts = self.end_runs(host, path)
-            if record is None and not kills and not doubts:
-                raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-            if not sees_all and not (record is not None and _wait(lambda: _is_unlocked(record))):
-                doubts.append("a run may be alive outside this cgroup namespace")
-        if record is not None:
-            _sync_folder(path)
-        if doubts:
-            raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
-        return {"result": "REVOKED", "name": name, "kills": kills}
+    def __init__(self, folder: _Path, name: str) -> None:
+        self.approvals = _Approvals(folder)
+        self.name = name
+        record = self.approvals.load(name)
+        self.seal = record["seal"]
+        self.binding = record["binding"]
+
+    def check(self, launch: _Launch) -> list[str]:
+        """Compare a launch with what was approved, and return the identities of its models."""
+        # Taken before the digests, so that a model swapped in between fails one or the other.
+        models = {path: _model_at(path) for path in self.binding["models"]}
+        now = _bind(launch, [os.path.realpath(path) for path in models if models[path]])
+        differences = ", ".join(key for key in now if now[key] != self.binding[key])
+        if differences:
+            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
+        return [model.identity for model in models.values() if model]
+
+    def mark(self, undo: ExitStack, cgroup: _Cgroup, identities: list[str]) -> None:
+        """Mark, and then read the record again. `revoke` deletes the record and then looks for
+        marks, so one of the two sees the other."""
+        path = self.approvals.path(self.name)
+        mark = {"path": path, "name": self.name, "seal": self.seal, "models": identities}
+        os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
+        with suppress(FileNotFoundError):  # which the load below refuses
+            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
+            fcntl.flock(_closing(undo, os.open(path, os.O_RDONLY)), fcntl.LOCK_SH)
+        if self.approvals.load(self.name)["seal"] != self.seal:
+            raise Refused(f"{self.name} has just been revoked; see `approvals`", "approval")
+
+
+# ---- revoke ----
+
+
+def _marked_runs(host: _Host, path: str) -> Iterator[str]:
+    for directory in _walk(host.mount):
+        if directory.endswith("/target"):
+            with suppress(FileNotFoundError):  # that run has ended
+                mark = _mark_of(directory)
+                if mark and mark["path"] == path:
+                    yield f"{os.readlink(os.path.dirname(directory))}/target"
+
+
+def _end_runs(host: _Host, path: str) -> tuple[list[_Json], list[str]]:
+    """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
+    runs: list[str] = []
+    kills, doubts = [], []
+    try:
+        runs.extend(_marked_runs(host, path))
+    except OSError as error:
+        doubts.append(f"not every cgroup could be read ({error})")
+    for directory in runs:
+        receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
+        if isinstance(failure, Refused) and _is_gone(directory):
+            continue  # it has ended by itself, and only an empty cgroup can be removed
+        kills.append(receipt)
+        if failure:
+            doubts.append("a run may be alive")
+    return kills, doubts
 
 
 def _is_unlocked(record: int) -> bool:
+    exclusive = fcntl.LOCK_EX | fcntl.LOCK_NB
     try:
-        _examine(
-            f"/proc/self/fd/{record}", lambda fd: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        )
+        _examine(f"/proc/self/fd/{record}", lambda fd: fcntl.flock(fd, exclusive))
     except BlockingIOError:
         return False
     return True
@@ -3250,60 +3286,31 @@ def _require_sight_of_marks(host: _Host) -> bool:
     raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
 
 
+def _revoke(approvals: _Approvals, name: str) -> _Json:
+    """Runs are found by their marks alone, so this can be repeated once the record is gone."""
+    path = approvals.path(name)
+    host = _checked_host()
+    sees_all = _require_sight_of_marks(host)
+    with ExitStack() as undo:
+        try:
+            record = _closing(undo, os.open(path, os.O_PATH | os.O_NOFOLLOW))
+        except (FileNotFoundError, NotADirectoryError):
+            record = None
+        if record is not None:
+            os.unlink(path)
+        kills, doubts = _end_runs(host, path)
+        if record is None and not kills and not doubts:
+            raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
+        if not sees_all and not (record is not None and _wait(lambda: _is_unlocked(record))):
+            doubts.append("a run may be alive outside this cgroup namespace")
+    if record is not None:
+        _sync_folder(path)
+    if doubts:
+        raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
+    return {"result": "REVOKED", "name": name, "kills": kills}
+
+
 # ---- run ----
-
-
-def _run(
-    interrupts: Optional[_Interrupts],
-    argv: Sequence[_Path],
-    *,
-    user: Union[str, int, None] = None,
-    tasks: Optional[int] = None,
-    timeout: _Duration = None,
-    grace: _Duration = None,
-    env: Optional[Mapping[str, str]] = None,
-    allow_network: bool = False,
-    approval: Optional[str] = None,
-    journal: Optional[_Path] = None,
-    state_dir: _Path = _STATE_DIR,
-    cwd: Optional[_Path] = None,
-    streams: Sequence[_Descriptor] = (None, None, None),
-    cancel: _Descriptor = None,
-) -> _Json:
-    caveat = "this does not show what it did, or had others do, while it ran"
-    with _Attempt("run", None, "The command's tree", caveat) as attempt:
-        # These come first, while a descriptor that the caller has closed is not yet one of ours.
-        for given in (*streams, cancel):
-            if given is not None:
-                _require_open(given)
-        lent = _lend_streams(attempt.undo, streams)
-        cancel_fd = None if cancel is None else _borrow(attempt.undo, cancel)
-        host = attempt.check_host(limit_tasks=tasks is not None)
-        limits = _plan_limits(tasks, timeout, grace)
-        attempt.details.update({"tasks_limit": tasks, "tasks_limit_hit": None})
-        attempt.details.update({"placement": None, "ended_within_grace": None})
-
-        record = None if approval is None else _Approvals(state_dir).load(approval)
-        if record and not argv:  # what is not given is as approved
-            approved = record["binding"]
-            argv = approved["arguments"]
-            user = approved["uid"] if user is None else user
-            env = {**approved["env"], **(env or {})}
-            allow_network = allow_network or approved["allow_network"]
-        launch = _plan_launch(argv, user, env, allow_network, cwd)
-        mark = None
-        if record:
-            launch = _pin(launch)
-            mark = _Approvals(state_dir).check(record, launch)
-
-        _require_nproc_room(limits.tasks)
-        log = _Journal(attempt, journal)
-        command = _Run(attempt, host, launch, limits, lent)
-        log.phase("admitted")
-        if mark:
-            _Approvals(state_dir).mark(attempt.undo, command.cgroup, mark)
-        command.supervise(log, interrupts or _Interrupts(attempt.undo), cancel_fd)
-    return attempt.receipt()
 
 
 def run(
@@ -3325,22 +3332,38 @@ def run(
     cancel: _Descriptor = None,
 ) -> _Json:
     """Run a command, offline unless allowed, and prove that nothing outlived it."""
-    return _run(
-        None,
-        argv,
-        user=user,
-        tasks=tasks,
-        timeout=timeout,
-        grace=grace,
-        env=env,
-        allow_network=allow_network,
-        approval=approval,
-        journal=journal,
-        state_dir=state_dir,
-        cwd=cwd,
-        streams=(stdin, stdout, stderr),
-        cancel=cancel,
-    )
+    caveat = "this does not show what it did, or had others do, while it ran"
+    with _Attempt("run", None, "The command's tree", caveat) as attempt:
+        # These come first, while a descriptor that the caller has closed is not yet one of ours.
+        for given in (stdin, stdout, stderr, cancel):
+            if given is not None:
+                _require_open(given)
+        streams = _lend_streams(attempt.undo, [stdin, stdout, stderr])
+        cancel_fd = None if cancel is None else _borrow(attempt.undo, cancel)
+        host = attempt.check_host(limit_tasks=tasks is not None)
+        limits = _plan_limits(tasks, timeout, grace)
+        attempt.details.update({"tasks_limit": tasks, "tasks_limit_hit": None})
+        attempt.details.update({"placement": None, "ended_within_grace": None})
+
+        grant = None if approval is None else _Grant(state_dir, approval)
+        if grant and not argv:  # what is not given is as approved
+            argv = grant.binding["arguments"]
+            user = grant.binding["uid"] if user is None else user
+            env = {**grant.binding["env"], **(env or {})}
+            allow_network = allow_network or grant.binding["allow_network"]
+        launch = _plan_launch(argv, user, env, allow_network, cwd)
+        if grant:
+            launch = _pin(launch)
+            models = grant.check(launch)
+
+        _require_nproc_room(limits.tasks)
+        log = _Journal(attempt, journal)
+        command = _Run(attempt, host, launch, limits, streams)
+        log.phase("admitted")
+        if grant:
+            grant.mark(attempt.undo, command.cgroup, models)
+        command.supervise(log, cancel_fd)
+    return attempt.receipt()
 
 
 # ---- Coverage: having each filesystem report its opens ----
@@ -3436,7 +3459,7 @@ def _cover(mount: _Mount, listener: int, asker: socket.socket) -> None:
     if mount.kind == "overlay" and _layers_report(mount):
         return _tell(asker, "covered", how="the filesystems of its layers")
     try:
-        group = _listener()  # its own, so that a slow server delays no other filesystem
+        group = _fanotify_group()  # its own, so that a slow server delays no other filesystem
         _mark_filesystem(group, mount.point, mount.device)
     except OSError as error:
         return _tell(asker, "covered", how=f"sweeps only: {_brief(error)}")
@@ -3935,12 +3958,12 @@ class _Listener:
                 known[model.identity] = model
             observer.opened[life] = dict(list(known.items())[-_REMEMBERED_MODELS:])
         if model or (life in observer.opened and _known_runtimes(fd)):
-            self.look_soon(life.pid, 0.002)
+            self.queue_follow_up(life.pid, 0.002)
 
-    def look_soon(self, pid: int, again: float) -> None:
-        self.crew.submit(pid, [_Task(self.look, (pid, again), pid)])
+    def queue_follow_up(self, pid: int, again: float) -> None:
+        self.crew.submit(pid, [_Task(self.follow_up, (pid, again), pid)])
 
-    def look(self, reader: _Reader, plan: tuple[int, float]) -> None:
+    def follow_up(self, reader: _Reader, plan: tuple[int, float]) -> None:
         """What was opened is mapped some time later, so look again at lengthening intervals."""
         pid, again = plan
         try:
@@ -3950,7 +3973,7 @@ class _Listener:
         if pid in self.timers:
             self.timers.pop(pid).cancel()
         if not settled and again < _SWEEP_SECONDS / 2:
-            self.timers[pid] = threading.Timer(again, self.look_soon, (pid, again * 2))
+            self.timers[pid] = threading.Timer(again, self.queue_follow_up, (pid, again * 2))
             self.timers[pid].start()
 
     def is_covered(self, mount: _Mount, marked: set[str]) -> bool:
@@ -4017,9 +4040,7 @@ class _Listener:
                 self.cover_all()
             if self.group is not None and self.group in ready:
                 self.read_handles(self.group)
-                time.sleep(
-                    0.001
-                )  # meanwhile the kernel merges a busy job's events, and wakes no one
+                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events
             now = time.monotonic()
             if now - ticked >= _HANG_SECONDS / 2:
                 ticked = now
@@ -4260,7 +4281,8 @@ class _Watch:
             interrupts = _Interrupts(undo, [*_INTERRUPTS, signal.SIGABRT])
             undo.callback(self.dismiss_markers, everyone=True)
             try:
-                group, observes = _closing(undo, _listener(_FAN_REPORT_FID)), "fanotify and sweeps"
+                group = _closing(undo, _fanotify_group(_FAN_REPORT_FID))
+                observes = "fanotify and sweeps"
             except OSError as error:
                 group, observes = None, f"sweeps only, so short loads are missed: {error}"
             role = functools.partial(_watch_forever, self.uids, group, observes)
@@ -4442,9 +4464,8 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
         if equals and command.options.get(flag, {}).get("nargs") == 0:
             parser.error(f"did not expect {word!r}")
         # argparse would take a value such as -1s or -.slice for an option.
-        wants_value = (
-            joined and joined[-1].startswith("--") and "type" in command.options.get(joined[-1], {})
-        )
+        last = joined[-1] if joined else ""
+        wants_value = last.startswith("--") and "type" in command.options.get(last, {})
         if wants_value and re.match(r"-(?!-|h$)", word):
             joined[-1] += f"={word}"
         elif equals and value[:1] != "-" and command.options.get(flag, {}).get("nargs") == "+":
@@ -4491,11 +4512,11 @@ def _say_last(text: str) -> bool:
 def _run_main(options: _Json) -> int:
     quiet = options.pop("quiet", False)
     try:
-        interrupts = _Interrupts(ExitStack(), _INTERRUPTS)  # for as long as the command lives
+        interrupts = _own_interrupts()
     except OSError as error:
         _say_last(f"eggcracker: {_explain(error)[0]}")
         return 125
-    receipt, failure = _outcome(lambda: _run(interrupts, **options))
+    receipt, failure = _outcome(lambda: run(**options))
     pending = min(signal.sigpending() & _INTERRUPTS, default=0)
     with suppress(OSError):
         while interrupts.take():  # a late Ctrl-C counts too
@@ -4550,7 +4571,7 @@ def _call(verb: str, options: _Json) -> _Json:
         launch = _plan_launch(options["argv"], options["user"], options["env"], online)
         return approvals.approve(options["name"], launch, options["model"])
     if verb == "revoke":
-        return approvals.revoke(options["name"])
+        return _revoke(approvals, options["name"])
     return approvals.listing()
 
 

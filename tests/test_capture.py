@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,24 @@ def test_a_child_that_is_born_and_orphaned_in_mid_capture(lab, session):
     receipt = result.failed(1, "capture_incomplete")
     assert (receipt["result"], receipt["pids"]) == ("UNPROVEN", [born[0].pid])
     assert top.dead() and born[0].running()
+
+
+@pytest.mark.private
+@pytest.mark.intercepts
+def test_an_orphan_that_has_the_pid_of_a_dead_stranger(lab):
+    def bear_and_leave(_):
+        stranger.kill(), stranger.wait()
+        time.sleep(0.1)  # the number is freed a moment after the process
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(stranger.pid - 1))
+        parent.signal(signal.SIGUSR1)
+        born.append(lab.hold(int(process.stdout.readline())))
+        assert parent.dead(30)
+
+    stranger = lab.workload(IDLE, start_new_session=True)
+    born, (process, (top, parent)) = [], line(lab, 2, "bear(); leave()")
+    result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
+    assert born[0].pid == stranger.pid and born[0].running()
+    assert result.failed(1, "capture_incomplete")["pids"] == [stranger.pid]
 
 
 @pytest.mark.intercepts

@@ -145,3 +145,25 @@ def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
             assert [process.held.pid] in [kill.get("pids") for kill in kills]
     assert process.held.dead(10) and lab.result(process).status == 125
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.intercepts
+def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
+    process = serve(lab)
+    with unkillable(lab, process.held):
+        first = Intercepted(lab, lambda call: call.name == "setxattr" and errno.ENOMEM, *REVOKE)
+        assert first.result().failed(1, "approval")["kills"][0]["result"] == "UNPROVEN"
+        kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
+        assert [process.held.pid] in [kill.get("pids") for kill in kills]
+    assert process.held.dead(10) and lab.result(process).status == 125
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+def test_it_finds_the_survivor_of_a_kill_of_the_supervisor(lab):
+    process = serve(lab)
+    with unkillable(lab, process.held):
+        lab.tool("kill", "--pid", process.pid).failed(1, "survivors")
+        kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
+        assert [process.held.pid] in [kill.get("pids") for kill in kills]
+    assert process.held.dead(10)
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))

@@ -46,7 +46,8 @@ MUTANTS = {
     ],
     8: [
         ("if not _wait(lambda: self.make_round(scope)):", "if False:"),
-        ("return not grown and not fresh", "return not fresh"),
+        ("return still and not fresh", "return not fresh"),
+        (" or self.slipped or slipped_before", ""),
         ("all(_is_vacated(source) for source in self.sources)", "True"),
     ],
     9: [
@@ -89,7 +90,7 @@ MUTANTS = {
     ],
     21: [
         ("while not self.tripped():", "while self.tripped() is not None:"),
-        ("if ending is not _TRIPPED and self.tripped():", "if False:"),
+        ("if self.ending is not _TRIPPED and self.tripped():", "if False:"),
         ("(is_report or solicits)", "False"),
     ],
     22: [
@@ -119,7 +120,7 @@ MUTANTS = {
         ("spoilt\n                    reader.problems.append(_brief(error))", "spoilt"),
     ],
     28: [
-        ("if now[key] != approved[key]", "if False"),
+        ("if now[key] != self.binding[key]", "if False"),
         ("_require_fixed(parent, uid, above=True)", "pass"),
     ],
     29: [
@@ -147,6 +148,7 @@ MUTANTS = {
     33: [
         ("    if proof.strays:", "    if False:"),
         (" or _faults(now[pid]) != _faults(then[pid])", ""),
+        ("set(filter(self.is_old, self.latest))", "self.before.keys()"),
     ],
     34: [
         (
@@ -194,12 +196,13 @@ MUTANTS = {
         ("if _access(path) == stat.S_IRUSR else None", "if True else None"),
         ("if was_closed or ", "if True or "),
     ],
-    43: [("_listener(_FAN_REPORT_FID)", "_listener()")],
+    43: [("_fanotify_group(_FAN_REPORT_FID)", "_fanotify_group()")],
     44: [("    _keep_only(_READING)\n", "    _prctl(_PR_SET_NO_NEW_PRIVS, 1)\n")],
     45: [("        if top != match:\n", "        if top != match:\n            tops = []\n")],
     46: [
         ("if not (_is_admin() and in_first_user_namespace):", "if False:"),
-        ('if self.load(mark["name"])["seal"] != mark["seal"]:', "if False:"),
+        ('if self.approvals.load(self.name)["seal"] != self.seal:', "if False:"),
+        ("        self.copy_marks(scope)\n", ""),
         ("if record is None and not kills and not doubts:", "if record is None:"),
     ],
     47: [
