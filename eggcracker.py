@@ -56,7 +56,7 @@ import struct
 import termios
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
@@ -1260,6 +1260,7 @@ __all__ += ["kill_cgroup", "kill_tree"]
 
 _Path = Union[str, os.PathLike[str]]
 _MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
+_OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
 _PR_GET_CHILD_SUBREAPER = 37
 _PF_KTHREAD = 0x00200000
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
@@ -1411,7 +1412,7 @@ def _runs_among(host: _Host, table: Mapping[int, _Stat], pids: Iterable[int]) ->
         if table[pid].session != pid:  # which spares nearly every process the next read
             continue
         try:
-            found = re.search(r"/(eggcracker-[0-9a-f]{16}\.scope)/keeper$", _cgroup_of(pid))
+            found = re.search(rf"/({_OWNED})/keeper$", _cgroup_of(pid))
             if found:
                 yield _locate(host, pid, found[1])
         except OSError as error:
@@ -1473,17 +1474,18 @@ def _cgroup_name(host: _Host, path: str) -> str:
     return directory.removeprefix(host.mount)
 
 
-def _choose_run(undo: ExitStack, host: _Host, site: _Site) -> list[_Cgroup]:
+def _choose_run(undo: ExitStack, host: _Host, name: str) -> Optional[_Cgroup]:
+    """Hold a run's cgroup. One that only has a run's name must not spare the tree that is in it."""
     try:
-        return [_choose_cgroup(undo, host, f"{site.name}/target")]
+        return _choose_cgroup(undo, host, name)
     except OSError as error:
         # The run is just starting or just over, or its name is too long for it to be a run.
         if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
-            return []
+            return None
         raise
     except Refused as refusal:
-        if refusal._code == "bad_cgroup":  # no run is like that, and it must not spare the tree
-            return []
+        if refusal._code == "bad_cgroup":
+            return None
         raise
 
 
@@ -1493,10 +1495,9 @@ def _list_target(host: _Host, target: _Target) -> set[int]:
     tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
     pids = set(_living(table, tree))
     with ExitStack() as undo:
-        cgroups = [target.cgroup] if target.cgroup else []
-        for site in _runs_among(host, table, tree):
-            cgroups += _choose_run(undo, host, site)
-        return pids.union(*(cgroup.members().pids for cgroup in cgroups))
+        sites = _runs_among(host, table, tree)
+        runs = [_choose_run(undo, host, f"{site.name}/target") for site in sites]
+        return pids.union(*(cgroup.members().pids for cgroup in (target.cgroup, *runs) if cgroup))
 
 
 def _require_reach(host: _Host, target: _Target) -> None:
@@ -1717,7 +1718,9 @@ class _Capture:
     def add_runs(self, lookout: _Lookout) -> None:
         """A supervisor in the tree takes its whole run with it."""
         for site in set(_runs_among(self.host, lookout.latest, lookout.tree)) - self.runs:
-            self.sources += _choose_run(self.pidfds, self.host, site)
+            cgroup = _choose_run(self.pidfds, self.host, f"{site.name}/target")
+            if cgroup:
+                self.sources.append(cgroup)
             self.runs.add(site)
 
     def take_tree(self) -> bool:
@@ -2450,7 +2453,7 @@ class _Run:
         """Wait for the first ending, and then for as long as the workload is given to finish."""
         grace = self.limits.grace
         ending = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, float("inf"))
-        gets_time = ending is _EXIT or ending.warning
+        gets_time = ending is _EXIT or ending.warning is not None
         if ending is _EXIT:
             failure, _ = _collect(self.link)  # exec would have closed the link without a word
             if failure:
@@ -2471,7 +2474,8 @@ class _Run:
     def kill(self) -> None:
         self.attempt.hurry()
         unaided = self.ending is _EXIT and self.is_empty()
-        admitted, self.attempt.census = self.attempt.census, None
+        admitted = self.attempt.census
+        self.attempt.census = None  # it counts the lone child, and must not outlive a failure here
         try:
             left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
         finally:  # a failed count fails the attempt, but does not spare the workload
@@ -2487,7 +2491,7 @@ class _Run:
         attempt, pid = self.attempt, self.child.pid
         end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         status = end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status
-        was_killed = self.ending is _EXIT and status == _CANCELLED.status
+        was_killed = self.ending is _EXIT and status == 128 + signal.SIGKILL
         if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
             self.end_as(_TRIPPED)
         elif was_killed and not _contains(self.cgroup, pid):  # another eggcracker has taken it
@@ -2517,11 +2521,12 @@ class _Run:
 # ==== 4 Recognise: model and runtime evidence. This part only reads ===============================
 
 _MIB = 1 << 20
+_PAGE = resource.getpagesize()
 _PARSED_HEADER = _MIB // 4  # a longer safetensors header is searched, as parsing holds the GIL
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors itself
 _REMEMBERED_FILES = 4096
 _FOLDER_ENTRIES = 1024
-_OUTPUT_OPTION = r"(?:-o|--(?:[\w-]+[_-])?(?:out|output|outfile|save)(?:[_-][\w-]+)?)"
+_OUTPUT_WORDS = {"out", "output", "outfile", "save"}
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 _PT_LOAD = 1
@@ -2768,7 +2773,9 @@ def _examine(path: str, parse: Callable[[int], Any]) -> Any:
     with ExitStack() as undo:
         held = _closing(undo, os.open(path, os.O_PATH))
         info = os.fstat(held)
-        if not stat.S_ISREG(info.st_mode) or info.st_size == 0:  # /proc/kmsg has no size
+        # To read in /proc or /sys can consume something. Their files claim no size, or one page.
+        is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (_PAGE, 0)
+        if is_virtual or not stat.S_ISREG(info.st_mode):
             return None
         return parse(_closing(undo, os.open(f"/proc/self/fd/{held}", os.O_RDONLY | os.O_NONBLOCK)))
 
@@ -2809,9 +2816,20 @@ def _named(argv: Sequence[str]) -> list[str]:
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
 
 
-def _mapped(task: int, maps: str, execute: str) -> dict[str, str]:
+def _outputs(argv: Sequence[str]) -> Iterator[str]:
+    """The values of -o, and of options such as --output_dir."""
+    for word, following in zip(argv, [*argv[1:], ""]):
+        option, equals, value = word.partition("=")
+        is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
+        if option == "-o" or is_long:
+            yield value if equals else following
+
+
+def _mapped(task: int, maps: str, only_code: bool) -> dict[str, str]:
     """A path through /proc to each mapped file, which works if it is deleted or out of sight."""
-    rows = re.findall(rf"\n(?=[^ ]+ ..{execute})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)", f"\n{maps}")
+    wanted = r"(?=[^ ]+ ..x)" if only_code else ""
+    row = r"0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)"  # start-end access offset (device inode path)
+    rows = re.findall(rf"\n{wanted}{row}", f"\n{maps}")
     return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
 
 
@@ -2884,7 +2902,7 @@ class _Reader:
             if not maps:
                 raise ProcessLookupError(errno.ESRCH, "it shows no memory")
         found = set()
-        for file, path in _mapped(task, maps, "x").items():
+        for file, path in _mapped(task, maps, only_code=True).items():
             if file not in memo.libraries:
                 try:
                     builds = self.watched(file, _examine, path, _known_runtimes)
@@ -2898,9 +2916,9 @@ class _Reader:
 
     def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
         """Whether a named model is newer than the command line, and is what that command made."""
-        entry = _stat(task)
+        entry, uid = _stat(task), _uid(task)
         with suppress(OSError):  # a trainer's workers and its launcher have the same arguments
-            while entry.parent and word in _named(self.argv(entry.parent)):
+            while _uid(entry.parent) == uid and word in _named(self.argv(entry.parent)):
                 entry = _stat(entry.parent)
         boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         changed = min(model.info.st_mtime, model.info.st_ctime)
@@ -2920,9 +2938,9 @@ class _Reader:
                 return [entry.path for _, entry in zip(range(_FOLDER_ENTRIES), listing)]
 
         argv = self.argv(task)
-        outputs = re.findall(rf"\0{_OUTPUT_OPTION}[=\0]([^\0]*)", "\0".join(argv))
-        for word in _named(argv):
-            if word in outputs and _named(argv).count(word) == 1:
+        outputs = set(_outputs(argv))
+        for word, count in Counter(_named(argv)).items():
+            if word in outputs and count == 1:
                 continue
             path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             paths = [path]
@@ -2948,7 +2966,7 @@ class _Reader:
                 return None
 
         task = _live_thread(pid)
-        for file, path in _mapped(task, self.text(task, "maps"), ".").items():
+        for file, path in _mapped(task, self.text(task, "maps"), only_code=False).items():
             model = self.tolerant(file, if_still_mapped, file, path)
             if model:
                 yield model._replace(seen="mapped")
@@ -3004,6 +3022,7 @@ class _Reader:
 __all__ += ["run", "scan"]
 
 _STATE_DIR = "/etc/eggcracker"
+_OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
 _MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
 
 # ---- Approvals ----
@@ -3095,7 +3114,7 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
         "env": launch.env,
         "allow_network": launch.online,
         "executable": bound(programs),
-        "files": bound(name for name in _named(launch.argv) if name not in programs),
+        "files": bound(name for name in _named(launch.argv) if name not in programs + _OWN_OUTPUT),
         "models": digests,
     }
 
@@ -3139,6 +3158,16 @@ class _Approvals:
             raise Refused(f"{name!r} is no name; use letters, digits, _, . and -", "bad_value")
         return f"{self.folder}/{name}.json"
 
+    def inode(self) -> list[int]:
+        """The folder under any name. It is not reused while a run holds a record in it open."""
+        info = os.stat(self.folder)
+        return [info.st_dev, info.st_ino]
+
+    def has_made(self, mark: _Json) -> bool:
+        if os.path.dirname(mark["path"]) == self.folder:  # all that a mark of release 1.0.0 has
+            return True
+        return not _is_gone(self.folder) and mark.get("folder") == self.inode()
+
     def load(self, name: str) -> _Json:
         """Refused says that the record approves nothing. OSError says that we cannot tell."""
         path = self.path(name)
@@ -3162,24 +3191,34 @@ class _Approvals:
             problems.append(f"{_brief(self.folder)} is not a folder; move it away")
         for file in files:
             try:
+                if not file.endswith(".json"):
+                    raise Refused(f"{self.folder}/{file} is no record; move it away", "approval")
                 records.append(self.load(file.removesuffix(".json")))
             except (Refused, OSError) as problem:
                 problems.append(_brief(problem))
         return {"approvals": records, "problems": problems}
 
-    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
+    def store(self, path: str, record: _Json) -> None:
         import tempfile
 
-        path = self.path(name)
-        if os.path.lexists(path):
-            raise Refused(f"{name} is approved already; revoke it first", "approval")
-        record = _record(name, _bind(_pin(launch), _find_models(models)))
         os.makedirs(self.folder, 0o700, exist_ok=True)
         _require_fixed(self.folder)
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
             print(json.dumps(record, indent=2), file=draft, flush=True)
             os.fsync(draft.fileno())
             os.link(draft.name, path)  # whole or not at all, and never over another
+
+    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
+        path = self.path(name)
+        if os.path.lexists(path):
+            raise Refused(f"{name} is approved already; revoke it first", "approval")
+        try:
+            record = _record(name, _bind(_pin(launch), _find_models(models)))
+            if not record["binding"]["executable"]:
+                raise Refused(f"{launch.argv[0]} is no program; check it", "not_executable")
+            self.store(path, record)
+        except OSError as error:
+            raise Refused(f"{error}; check that path, and --state-dir") from error
         _sync_folder(path)
         return {"result": "APPROVED", **record}
 
@@ -3226,6 +3265,7 @@ class _Grant:
         marks, so one of the two sees the other."""
         path = self.approvals.path(self.name)
         mark = {"path": path, "name": self.name, "seal": self.seal, "models": identities}
+        mark["folder"] = self.approvals.inode()
         os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
         with suppress(FileNotFoundError):  # which the load below refuses
             # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
@@ -3237,21 +3277,21 @@ class _Grant:
 # ---- revoke ----
 
 
-def _marked_runs(host: _Host, path: str) -> Iterator[str]:
+def _marked_runs(host: _Host, approvals: _Approvals, name: str) -> Iterator[str]:
     for directory in _walk(host.mount):
         if directory.endswith("/target"):
             with suppress(FileNotFoundError):  # that run has ended
                 mark = _mark_of(directory)
-                if mark and mark["path"] == path:
+                if mark and mark["name"] == name and approvals.has_made(mark):
                     yield f"{os.readlink(os.path.dirname(directory))}/target"
 
 
-def _end_runs(host: _Host, path: str) -> tuple[list[_Json], list[str]]:
+def _end_runs(host: _Host, approvals: _Approvals, name: str) -> tuple[list[_Json], list[str]]:
     """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
     runs: list[str] = []
     kills, doubts = [], []
     try:
-        runs.extend(_marked_runs(host, path))
+        runs.extend(_marked_runs(host, approvals, name))
     except OSError as error:
         doubts.append(f"not every cgroup could be read ({error})")
     for directory in runs:
@@ -3298,10 +3338,11 @@ def _revoke(approvals: _Approvals, name: str) -> _Json:
             record = None
         if record is not None:
             os.unlink(path)
-        kills, doubts = _end_runs(host, path)
+        kills, doubts = _end_runs(host, approvals, name)
         if record is None and not kills and not doubts:
             raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-        if not sees_all and not (record is not None and _wait(lambda: _is_unlocked(record))):
+        none_unseen = sees_all or (record is not None and _wait(lambda: _is_unlocked(record)))
+        if not none_unseen:
             doubts.append("a run may be alive outside this cgroup namespace")
     if record is not None:
         _sync_folder(path)
@@ -3377,6 +3418,7 @@ _FAN_MARK_FILESYSTEM = 0x100
 _FAN_EVENT_INFO_TYPE_FID = 1
 _FAN_EVENT_INFO_TYPE_PIDFD = 4
 _FAN_EPIDFD = -2
+_EVENT_WITH_PIDFD = 32  # bytes
 _AT_FDCWD = -100
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
@@ -3529,12 +3571,12 @@ class _Crew:
     If a read hangs, a new thread repeats the task without that read, and goes on with the lane."""
 
     def __init__(self, complain: Callable[[_Task, str], None]) -> None:
+        threading.excepthook = lambda _: os._exit(125)  # or its lane would stand still, unnoticed
         self.complain = complain
         self.lock = threading.Lock()
         self.lanes: dict[object, OrderedDict[_Task, None]] = {}
         self.working: dict[_Reader, tuple[object, _Task]] = {}
-        self.stalled: set[str] = set()
-        self.hung: dict[_Reader, str] = {}
+        self.hung: dict[_Reader, str] = {}  # and in what
 
     def submit(self, lane: object, tasks: Iterable[_Task]) -> None:
         """Add the tasks that are not waiting already."""
@@ -3547,8 +3589,7 @@ class _Crew:
     def next_task(self, lane: object, reader: _Reader) -> Optional[_Task]:
         with self.lock:
             self.working.pop(reader, None)
-            if reader in self.hung:  # another thread has the lane now
-                self.stalled.discard(self.hung.pop(reader))
+            if self.hung.pop(reader, None):  # another thread has the lane now
                 return None
             if not self.lanes[lane]:
                 del self.lanes[lane]
@@ -3558,7 +3599,7 @@ class _Crew:
             return task
 
     def work(self, lane: object) -> None:
-        reader = _Reader(self.stalled)
+        reader = _Reader(self.hung.values())
         for task in iter(lambda: self.next_task(lane, reader), None):
             try:
                 task.work(reader, task.argument)
@@ -3571,12 +3612,11 @@ class _Crew:
     def relieve(self) -> None:
         for reader in list(self.working):
             with self.lock:
-                reading = reader.reading
-                if not reading or time.monotonic() - reading[1] < _HANG_SECONDS:
+                what, since = reader.reading or ("", float("inf"))
+                if time.monotonic() - since < _HANG_SECONDS:
                     continue
                 lane, task = self.working.pop(reader)
-                self.hung[reader], _ = reading
-                self.stalled.add(self.hung[reader])
+                self.hung[reader] = what
                 self.lanes[lane][task] = None
                 self.lanes[lane].move_to_end(task, last=False)
                 threading.Thread(target=self.work, args=(lane,)).start()
@@ -3610,7 +3650,7 @@ class _Undecided(Exception):
 def _run_of(pid: int) -> Optional[str]:
     """The cgroup of the run that a process is in."""
     try:
-        found = re.match(r".*?/eggcracker-[^/]+/target(?=/|$)", _cgroup_of(pid))
+        found = re.match(rf".*?/{_OWNED}/target(?=/|$)", _cgroup_of(pid))
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:  # only a user with cgroups of its own gets so deep
             return None
@@ -3671,7 +3711,7 @@ class _Observer:
         answer, _ = _ask(self.link, "permit", run=run)
         return _Permit(**answer)
 
-    def might_be_approved(self, model: _Model, permit: _Permit) -> bool:
+    def needs_hash(self, model: _Model, permit: _Permit) -> bool:
         """It is not a file that the gate checked, but it has the size of one."""
         sizes = map(_size_in, permit.identities)
         return model.identity not in permit.identities and _size_in(model.identity) in sizes
@@ -3679,7 +3719,7 @@ class _Observer:
     def read_model(self, permit: Callable[[], _Permit], fd: int) -> Optional[_Model]:
         """A hash starts here, while the file is at hand."""
         model = _model(fd)
-        if model and model.identity not in self.hashers and self.might_be_approved(model, permit()):
+        if model and model.identity not in self.hashers and self.needs_hash(model, permit()):
             hasher = _Hasher()
             if self.hashers.setdefault(model.identity, hasher) is hasher:  # of all the threads
                 hasher.begin(fd)
@@ -3688,7 +3728,7 @@ class _Observer:
         return model
 
     def is_approved(self, model: _Model, permit: _Permit) -> bool:
-        if not self.might_be_approved(model, permit):
+        if not self.needs_hash(model, permit):
             return model.identity in permit.identities
         hasher = self.hashers.get(model.identity)
         if hasher and not hasher.done:
@@ -3745,7 +3785,7 @@ class _Observer:
         return unapproved
 
     def look(self, reader: _Reader, pid: int, memo: _Memo) -> bool:
-        """Inspect a process, again if need be, and say whether that settles it for good."""
+        """Inspect a process, again if need be, and say whether later looks are of no use."""
         with ExitStack() as undo:
             try:
                 process = _Process(undo, pid)
@@ -3929,7 +3969,7 @@ class _Listener:
         """Serve one filesystem that has no handles, until it is unmounted."""
 
         def read_one() -> None:  # one at a time, since the kernel's open of each can be slow
-            (event,) = _events(group, 32)
+            (event,) = _events(group, _EVENT_WITH_PIDFD)
             lives = [life for life, _ in self.each_in_scope([event])]
             if not lives or event.fd < 0:
                 _LIBC.close(event.fd)
@@ -4014,7 +4054,7 @@ class _Listener:
             if not self.is_covered(mount, marked):
                 self.crew.submit(mount.device, [_Task(self.cover, mount, mount=mount.point)])
 
-    def start(self, observes: str) -> None:
+    def start(self) -> None:
         self.cover_all()
         _wait(lambda: not any(mount.device in self.crew.lanes for mount in self.mounts), 1)
         for mount in self.mounts:
@@ -4022,17 +4062,17 @@ class _Listener:
                 self.report_coverage(mount, "sweeps only, until it answers")
         self.stale = False
         self.observer.sweep()
-        announce = _Task(lambda *_: _tell(self.observer.link, "start", observes=observes), None)
-        self.crew.submit("sweep", [announce])
+        announce = _Task(lambda *_: _tell(self.observer.link, "start"), None)
+        self.crew.submit("sweep", [announce])  # a lane keeps its order, so this follows the sweep
 
-    def serve(self, observes: str) -> NoReturn:
+    def serve(self) -> NoReturn:
         """Listen and sweep. Telling a supervisor that has died is what ends it."""
         link = self.observer.link
         changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
         events = {changes: select.POLLPRI}
         if self.group is not None:
             events[self.group] = select.POLLIN
-        self.start(observes)
+        self.start()
         swept = ticked = time.monotonic()
         while True:
             ready = _poll(events, _HANG_SECONDS / 2)
@@ -4057,13 +4097,11 @@ class _Listener:
                     self.lost = True
 
 
-def _watch_forever(
-    uids: set[int], group: Optional[int], observes: str, link: socket.socket
-) -> None:
+def _watch_forever(uids: set[int], group: Optional[int], link: socket.socket) -> None:
     sys.setswitchinterval(0.001)
     _lift_descriptor_limit(ExitStack())  # each event brings a pidfd
     _disarm()
-    _Listener(_Observer(link, uids), group).serve(observes)
+    _Listener(_Observer(link, uids), group).serve()
 
 
 # ---- scan and watch: the supervisor ----
@@ -4193,7 +4231,8 @@ class _Watch:
         _require_sight_of_processes()
         self.dry_run = dry_run
         self.log = _Log()
-        self.partial: list[_Json] = []  # both of these are for the start line
+        self.observes = "fanotify and sweeps"  # these three are for the start line
+        self.partial: list[_Json] = []
         self.coverage: list[_Json] = []
         self.markers: dict[_Process, ExitStack] = {}
         self.reported: set[_Life] = set()  # and still alive, after a dry run or a failed kill
@@ -4207,13 +4246,12 @@ class _Watch:
 
     def choose(self, undo: ExitStack, host: _Host, match: _Life, top: _Life) -> _Target:
         tops = [_choose_process(undo, match.pid, lambda _: self.is_there(match))]
-        run = _run_of(match.pid)
-        if run:
-            return _Target(tops, _choose_cgroup(undo, host, run), at_once=True)
-        if top != match:
+        name = _run_of(match.pid)
+        cgroup = _choose_run(undo, host, name) if name else None
+        if top != match and not cgroup:
             with suppress(Refused):  # a top that has ended or is protected does not spare the match
                 tops.append(_choose_process(undo, top.pid, lambda _: self.is_there(top)))
-        return _Target(tops, None, at_once=True)
+        return _Target(tops, cgroup, at_once=True)
 
     def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
         attempt = _Attempt("watch", "unapproved", f"The workload of pid {top.pid}", _KILL_CAVEAT)
@@ -4224,14 +4262,18 @@ class _Watch:
                 host = attempt.check_host()
                 _carry_out(attempt, host, self.choose(attempt.undo, host, match, top), self.dry_run)
         finally:
-            self.reported = set(filter(self.is_there, self.reported))
-            survivors = attempt.proof.survivors if attempt.proof else ()
-            for pid in (attempt.details.get("pids") or ()) if self.dry_run else survivors:
-                with suppress(ProcessLookupError):
-                    self.reported.add(_life(pid))
             if self.dry_run:
+                self.remember(attempt.details.get("pids") or ())
                 self.reported.update([match, top])
+            elif attempt.proof:
+                self.remember(attempt.proof.survivors)
         return attempt.receipt()
+
+    def remember(self, pids: Iterable[int]) -> None:
+        self.reported = set(filter(self.is_there, self.reported))
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                self.reported.add(_life(pid))
 
     def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
         if found["approved"] or match in self.reported or (self.dry_run and top in self.reported):
@@ -4267,7 +4309,7 @@ class _Watch:
         elif event == "start":
             problems = self.approvals.listing()["problems"][:50]
             lists = {"problems": problems, "coverage": self.coverage, "partial": self.partial}
-            self.log.add({"event": event, **facts, **lists, **_source()})
+            self.log.add({"event": event, "observes": self.observes, **lists, **_source()})
             _notify(b"READY=1")
         elif event == "alive":
             if self.log.started:
@@ -4282,10 +4324,9 @@ class _Watch:
             undo.callback(self.dismiss_markers, everyone=True)
             try:
                 group = _closing(undo, _fanotify_group(_FAN_REPORT_FID))
-                observes = "fanotify and sweeps"
             except OSError as error:
-                group, observes = None, f"sweeps only, so short loads are missed: {error}"
-            role = functools.partial(_watch_forever, self.uids, group, observes)
+                group, self.observes = None, f"sweeps only, so short loads are missed: {error}"
+            role = functools.partial(_watch_forever, self.uids, group)
             observer = _spawn(undo, role, *([] if group is None else [group]))
             try:
                 for event, facts, fd in _observe(observer.link, self.approvals, [interrupts.fd]):

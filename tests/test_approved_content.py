@@ -255,3 +255,28 @@ def test_the_evidence_says_what_became_of_the_approval(lab, change, why):
     if change == "replaced":
         assert approve(lab, "--env", "A=b").status == 0
     assert f"chat {why}" in dies(lab, watcher, process, "open('gguf').close()")["why_unapproved"]
+
+
+def test_the_commands_own_output_is_not_bound(lab):
+    assert approve(lab, command=["echo", "--log-file", "/dev/stdout"]).status == 0
+    with open(lab.dir / "log", "w") as log:
+        lab.tool("run", "--approval", "chat", *STATE, stdout=log).proven("EXITED")
+    assert (lab.dir / "log").read_text() == "--log-file /dev/stdout\n"
+
+
+def test_a_folder_is_no_command(lab):
+    approve(lab, command=["/usr/share"]).failed(3, "not_executable")
+    assert not (lab.dir / "state").exists()
+
+
+def test_a_file_is_no_state_folder(lab):
+    (lab.dir / "state").write_text("mine")
+    assert "--state-dir" in approve(lab, command=["true"]).failed(3, "system_error")["reason"]
+    assert (lab.dir / "state").read_text() == "mine"
+
+
+def test_a_stray_file_beside_a_record_is_a_problem(lab):
+    assert approve(lab, command=["true"]).status == 0
+    (lab.dir / "state/chat").write_text("notes")
+    listing = lab.tool("approvals", *STATE).receipt
+    assert (len(listing["approvals"]), len(listing["problems"])) == (1, 1)

@@ -167,3 +167,16 @@ def test_it_finds_the_survivor_of_a_kill_of_the_supervisor(lab):
         assert [process.held.pid] in [kill.get("pids") for kill in kills]
     assert process.held.dead(10)
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.parametrize("how", ["bound", "renamed"])
+def test_the_state_folder_under_another_name_is_the_same(lab, how):
+    process, prefix = serve(lab), ()
+    if how == "bound":
+        (lab.dir / "other").mkdir()
+        prefix = in_mounts("mount --bind state other")
+    else:
+        (lab.dir / "state").rename(lab.dir / "other")
+    receipt = lab.tool("revoke", "chat", "--state-dir", "other", prefix=prefix).receipt
+    assert (receipt["result"], len(receipt["kills"])) == ("REVOKED", 1)
+    assert process.held.dead() and lab.result(process).status == 137

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import ROOT, SLOW, assert_proven, eventually, python
+from lab import ROOT, SLOW, assert_proven, eventually, python, remove_cgroup
 from test_coverage import Mounts, covered_by, observer_of
 from test_loads import (
     caught_up,
@@ -290,3 +290,45 @@ def test_an_orphan_that_one_kill_lost_dies_when_it_loads(lab):
     assert watcher.receipt(30)["pids"] == [orphans[0].pid]
     process.stdin.write(b"\n")
     assert orphans[0].dead(10)
+
+
+@pytest.mark.parametrize(
+    "words", [["--" + "out-" * 30000 + "!"], ["-o", "x"] * 50000], ids=["long", "many"]
+)
+def test_no_arguments_stall_a_look(lab, words):
+    process = lab.workload(HOLD, *words)
+    tool = lab.launch("scan", "--user", lab.uid)
+    assert lab.hold(tool.pid).dead(20)  # a search that is quadratic takes minutes
+    assert [match["pid"] for match in lab.result(tool).receipt["matches"]] == [process.pid]
+
+
+@pytest.mark.intercepts
+def test_an_interrupted_scan_leaves_no_observer(lab):
+    def interrupt(call):
+        observers.append(lab.hold(call.pid))
+        tool.held.signal(signal.SIGINT)
+        assert tool.held.dead(10)
+
+    lab.workload(HOLD)
+    observers, hook = [], once(lambda call: call.role == 1 and call.name == "sendmsg", interrupt)
+    tool = Intercepted(lab, hook, "scan", "--user", lab.uid)
+    assert tool.result().status == -signal.SIGINT and observers[0].dead(10)
+
+
+def test_a_file_in_sys_is_not_read(lab):
+    lab.workload("load('torch'); speed = open('/sys/class/net/lo/speed'); ready(); idle()")
+    assert lab.tool("scan", "--user", lab.uid).receipt["result"] == "CLEAR"
+
+
+@pytest.mark.parametrize("kind", ["threaded", "another name"])
+def test_a_cgroup_that_is_only_like_a_runs_is_no_shelter_and_no_target(lab, kind):
+    name = "eggcracker-0123456789abcdef.scope" if kind == "threaded" else "eggcracker-jobs"
+    (target := lab.work / name / "target").mkdir(parents=True)
+    if kind == "threaded":
+        (target / "cgroup.type").write_text("threaded")
+    other, watcher = lab.workload("ready(); idle()", cgroup=target, uid=lab.uid + 1), Watcher(lab)
+    process = lab.workload(HOLD, cgroup=target)
+    assert_proven(watcher.receipt())
+    assert process.held.dead() and other.held.running()
+    other.kill()
+    eventually(lambda: remove_cgroup(target.parent))

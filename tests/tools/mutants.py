@@ -97,12 +97,12 @@ MUTANTS = {
         ("0 < tensors <", "0 <= tensors <"),
         ("if section and found ==", "if found =="),
         ("profile.model_format != model.format or ", ""),
-        ('_mapped(task, maps, "x")', '_mapped(task, maps, ".")'),
+        ("only_code=True", "only_code=False"),
     ],
     23: [
         ("if offset + size <= self.size else", "if True else"),
-        ("not stat.S_ISREG(info.st_mode) or ", ""),
-        (" or info.st_size == 0:", ":"),
+        (" or not stat.S_ISREG(info.st_mode)", ""),
+        ("info.st_size == 0 or ", ""),
         ("[-_REMEMBERED_MODELS:]", ""),
     ],
     24: [
@@ -164,7 +164,7 @@ MUTANTS = {
             "except ZeroDivisionError: pass\n    else:",
         ),
     ],
-    36: [("self.sources += _choose_run(self.pidfds, self.host, site)", "pass")],
+    36: [("self.sources.append(cgroup)", "pass")],
     37: [
         ('uids = _status_field(status, "Uid")', 'uids = _status_field(status, "Uid")[1:2]'),
         ("if capable:", "if False:"),
@@ -198,11 +198,12 @@ MUTANTS = {
     ],
     43: [("_fanotify_group(_FAN_REPORT_FID)", "_fanotify_group()")],
     44: [("    _keep_only(_READING)\n", "    _prctl(_PR_SET_NO_NEW_PRIVS, 1)\n")],
-    45: [("        if top != match:\n", "        if top != match:\n            tops = []\n")],
+    45: [("match and not cgroup:\n", "match and not cgroup:\n            tops = []\n")],
     46: [
         ("if not (_is_admin() and in_first_user_namespace):", "if False:"),
         ('if self.approvals.load(self.name)["seal"] != self.seal:', "if False:"),
         ("        self.copy_marks(scope)\n", ""),
+        ('mark.get("folder") == self.inode()', "False"),
         ("if record is None and not kills and not doubts:", "if record is None:"),
     ],
     47: [
@@ -210,7 +211,7 @@ MUTANTS = {
             "self.waiting = _send(_STDOUT, self.waiting, seconds)",
             "self.waiting = _send(_STDOUT, self.waiting, None)",
         ),
-        ("self.stalled.add(self.hung[reader])", "pass"),
+        ("_Reader(self.hung.values())", "_Reader(())"),
     ],
 }
 
