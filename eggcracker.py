@@ -681,7 +681,7 @@ class _Site(NamedTuple):
 
 def _locate(host: _Host, keeper: int, unit: str) -> _Site:
     """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
-    above = re.sub(rf"/{re.escape(unit)}(/keeper)?$", "", _cgroup_of(keeper))
+    above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
     twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
     managed = host.systemd and above.endswith(".slice")
     return _Site(f"{above}/{unit}", f"{host.mount}{above}/{unit}", twin, managed)
@@ -719,7 +719,7 @@ def _keep(host: _Host, unit: str, link: socket.socket) -> None:
         with suppress(OSError):
             _write(f"{site.directory}/target/cgroup.kill", 1)
         time.sleep(0.02)
-    if not site.managed and not _remove(site.directory):
+    if not site.managed and not _remove(site.directory):  # so we are in it, and must step out
         _write(f"{os.path.dirname(site.directory)}/cgroup.procs", os.getpid())
         _wait(lambda: _remove(site.directory))
 
@@ -875,16 +875,13 @@ class _Proof(NamedTuple):
     survivors: frozenset[int]
     descendants: int
     canary: bool
-    strays: frozenset[int] = frozenset()  # live processes that may have been in the tree
+    strays: frozenset[int] = frozenset()  # processes that the tree may have lost
     unaided: bool = False  # a command had ended by itself, and left nothing to kill
 
 
-def _stop(processes: Iterable[_Process]) -> float:
-    """Returns the time at which the kill began."""
-    began = time.monotonic()
+def _stop(processes: Iterable[_Process]) -> None:
     for process in processes:
         process.signal(signal.SIGSTOP)
-    return began
 
 
 def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: float) -> _Proof:
@@ -896,7 +893,7 @@ def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: f
         cgroup.kill()
         for process in held:
             process.signal(signal.SIGKILL)
-        return _wait(lambda: not cgroup.populated(), 0.25)
+        return _wait(lambda: not cgroup.populated(), 0.25)  # and then strike again
 
     empty = _wait(strike)
     milliseconds = None
@@ -1061,6 +1058,7 @@ class _Attempt:
         return receipt
 
     def failure(self, error: BaseException) -> _Failure:
+        """Whatever was raised, it is a refusal only if nothing had been done."""
         kind = Unproven if self.acted else Refused
         failure = kind(*_explain(error))
         failure.receipt = self.receipt(failure)
@@ -1120,7 +1118,8 @@ def probe() -> _Json:
         attempt.census = _census(host, pids, scope.target.name)
         attempt.heed_interrupts()
         attempt.acted = True
-        began = _stop([parent, child])
+        began = time.monotonic()
+        _stop([parent, child])
         attempt.prove(_kill(scope.target, [parent, child], scope.keeper, began))
     return attempt.receipt()
 
@@ -1264,6 +1263,7 @@ _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
 _PR_GET_CHILD_SUBREAPER = 37
 _PF_KTHREAD = 0x00200000
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
+_LOOKS = 50  # for orphans, while other processes come and go
 _WRAPPERS = 8  # how many ancestors may stop with their child
 _CAPTURE_LOCK = threading.Lock()  # threads take turns to lift the descriptor limit
 _KILL_CAVEAT = "this misses any process that left earlier, and a manager may restart it"
@@ -1316,8 +1316,9 @@ class _Journal:
 # ---- Who is where ----
 
 
-def _pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+def _pids() -> Iterator[int]:
+    with os.scandir("/proc") as entries:
+        yield from (int(entry.name) for entry in entries if entry.name.isdigit())
 
 
 def _uid(pid: int) -> int:
@@ -1356,7 +1357,8 @@ def _ancestors(pid: int) -> list[int]:
             line.append(_stat(line[-1]).parent)
         except ProcessLookupError:
             gone = line.pop()
-            if not line or _stat(line[-1]).parent == gone:  # hidden from us, and not gone
+            is_hidden = bool(line) and _stat(line[-1]).parent == gone  # and not gone at all
+            if not line or is_hidden:
                 raise
     return line[1:-1]
 
@@ -1375,9 +1377,9 @@ def _contains(cgroup: _Cgroup, pid: int) -> bool:
 def _is_vacated(cgroup: _Cgroup) -> bool:
     """Unpopulated, or else removed, which the kernel allows only then."""
     try:
-        return "populated 0" in _read(f"{cgroup.path}/cgroup.events")
+        return not cgroup.populated()
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENODEV):
+        if error.errno == errno.ENODEV:
             return True
         raise
 
@@ -1404,6 +1406,17 @@ def _has_exited(pid: int) -> bool:
 def _living(table: Mapping[int, _Stat], pids: Iterable[int]) -> list[int]:
     """A process shows as a zombie as soon as its main thread has exited."""
     return [pid for pid in pids if table[pid].state != "Z" or not _has_exited(pid)]
+
+
+def _run_of(pid: int) -> Optional[str]:
+    """The cgroup of the run that a process is in."""
+    try:
+        found = re.match(rf".*?/{_OWNED}/target(?=/|$)", _cgroup_of(pid))
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:  # only a user with cgroups of its own gets so deep
+            return None
+        raise
+    return found[0] if found else None
 
 
 def _runs_among(host: _Host, table: Mapping[int, _Stat], pids: Iterable[int]) -> Iterator[_Site]:
@@ -1491,7 +1504,7 @@ def _choose_run(undo: ExitStack, host: _Host, name: str) -> Optional[_Cgroup]:
 
 def _list_target(host: _Host, target: _Target) -> set[int]:
     """The live processes that a kill would take now."""
-    table = _table(_pids() if target.tops else ())
+    table = _table(list(_pids()) if target.tops else ())
     tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
     pids = set(_living(table, tree))
     with ExitStack() as undo:
@@ -1562,12 +1575,13 @@ def _adopters(table: Mapping[int, _Stat], tops: Iterable[int]) -> set[int]:
 
 
 def _uids(pids: Iterable[int]) -> set[int]:
+    """The users of these processes. Root, whose children can be anyone, stands for any doubt."""
     found = set()
     for pid in pids:
         try:
-            found.add(_uid(pid))
-        except ProcessLookupError:
-            found.add(0)  # it may have been root, whose children can be anyone
+            found.add(os.stat(f"/proc/{pid}/stat").st_uid)  # root's once a uid or power has changed
+        except (FileNotFoundError, ProcessLookupError):
+            found.add(0)
     return found
 
 
@@ -1584,37 +1598,43 @@ class _Lookout:
     """
 
     def __init__(self, tops: Iterable[_Process]) -> None:
-        table = _table(_pids())
+        table = _table(list(_pids()))
         living = [top.pid for top in tops if not top.exited()]
         if not living:
             raise Refused("the target has just ended; look for its orphans", "no_such_process")
         self.before = table  # the first listing
         self.latest = table  # later ones leave out the processes that are held
         self.tree = _descendants(table, living)  # in the latest listing, parents first
-        self.members = set(self.tree)  # in the first
+        self.first = set(self.tree)  # in the first
         self.seen = set(self.tree)  # in any, dead or alive
         self.news = set(self.tree)  # in the latest, and in none before it
         self.slipped = False  # some of the last round's were not caught
 
         self.adopters = _adopters(table, living)
-        self.uids = _uids(self.members)
-        # A session is either inherited or new, so no child of the tree is in one of these.
-        sessions = {entry.session for entry in table.values()}
-        self.foreign = sessions - {table[pid].session for pid in self.members}
+        self.uids = _uids(self.first)
         # Where SIGCHLD is ignored, a child can come and go without leaving a zombie.
         sigchld = 1 << (signal.SIGCHLD - 1)
-        self.traceless = any(table[pid].ignored & sigchld for pid in self.members)
+        self.traceless = any(table[pid].ignored & sigchld for pid in self.first)
 
     def look_again(self, held: set[int]) -> None:
         """List the processes below these, which are held and alive."""
-        others = set(_pids()) - held
-        self.latest = _table(sorted(others, reverse=True))  # the newest are the likeliest to end
+        older, newborn = [], []
+        self.latest = {}
+        for pid in _pids():
+            if pid in held:
+                continue
+            if pid in self.before:
+                older.append(pid)
+            else:
+                newborn.append(pid)
+                self.latest.update(_table([pid]))  # at once, as it may soon end
+        self.latest.update(_table(older))
         self.tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
         # A process whose parent vanished during the listing may be a member. The next one tells.
         listed = self.latest.keys() | held | {0}
         possible = {pid for pid, entry in self.latest.items() if entry.parent not in listed}
         if self.traceless:
-            possible |= others - self.latest.keys() - self.before.keys()
+            possible |= set(newborn) - listed
         self.news = possible.union(self.tree) - self.seen
         self.seen |= self.news
 
@@ -1622,41 +1642,38 @@ class _Lookout:
         """End a round. One that was not caught can fork and exit while the next listing is being
         read, so that listing shows nothing either."""
         slipped_before = self.slipped
-        self.slipped = not self.news.union(wanted) <= held
+        self.slipped = not held.issuperset([*self.news, *wanted])
         return not (self.news or self.slipped or slipped_before)
 
-    def is_old(self, pid: int) -> bool:
-        """Whether the first listing and the latest have the same process under this pid."""
-        in_both = pid in self.before and pid in self.latest
-        return in_both and self.before[pid].started == self.latest[pid].started
-
-    def has_changed(self, held: set[int]) -> bool:
-        """Whether a member was born, has ended, or may have forked or reaped unseen."""
-        if self.seen != self.members:
-            return True
-        then = {pid: self.before[pid] for pid in self.members if self.before[pid].state != "Z"}
+    def was_idle(self, held: set[int]) -> bool:
+        """Whether no process of the tree was born or has ended, or can have forked unseen."""
+        if self.seen != self.first or self.traceless:
+            return False
+        then = {pid: self.before[pid] for pid in self.first if self.before[pid].state != "Z"}
         now = _table(then.keys() & held)
-        return any(pid not in now or _faults(now[pid]) != _faults(then[pid]) for pid in then)
+        return all(pid in now and _faults(now[pid]) == _faults(then[pid]) for pid in then)
 
-    def may_be_an_orphan(self, pid: int, entry: _Stat) -> bool:
-        """Whether a process that was born since the first listing could be a member's child."""
-        if entry.session in self.foreign or entry.parent == 0:
+    def may_be_an_orphan(self, pid: int, foreign_sessions: set[int]) -> bool:
+        """Whether a process that was born since the first listing could be the tree's."""
+        entry = _stat(pid)
+        if entry.session in foreign_sessions or entry.parent == 0:
             return False
         adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
         uids = set(map(int, _status(pid, "Uid")))
         return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
 
-    def newborn_orphans(self, held: set[int]) -> set[int]:
-        """One that keeps forking and exiting may be gone when it is read, so then look again."""
-        # Whoever has a dead member's pid is passed over too, being too young to be its child.
-        settled = held | self.members | set(filter(self.is_old, self.latest))
-        for _ in range(10):
+    def newborn_orphans(self, settled: set[int], foreign_sessions: set[int]) -> set[int]:
+        """One that keeps forking and exiting may be gone when it is read, so then look again.
+        If no look is clean, the last pids that were missed stand for it."""
+        for _ in range(_LOOKS):
             alive: set[int] = set()
             missed: set[int] = set()
-            for pid in sorted(set(_pids()) - settled, reverse=True):
+            for pid in _pids():
+                if pid in settled:
+                    continue
                 settled.add(pid)
                 try:
-                    if self.may_be_an_orphan(pid, _stat(pid)):
+                    if self.may_be_an_orphan(pid, foreign_sessions):
                         (missed if _has_exited(pid) else alive).add(pid)
                 except ProcessLookupError:
                     missed.add(pid)
@@ -1665,11 +1682,35 @@ class _Lookout:
         return missed
 
     def strays(self, held: set[int]) -> frozenset[int]:
-        orphans = self.newborn_orphans(held)
-        if orphans and not self.has_changed(held):
-            orphans = set()
-        lost = {pid for pid in self.members - held if self.is_old(pid) and not _has_exited(pid)}
-        return frozenset(orphans | lost)
+        """Once the tree is still, the processes outside it that were or may have been in it."""
+        in_both = self.before.keys() & self.latest.keys()
+        old = {pid for pid in in_both if self.before[pid].started == self.latest[pid].started}
+        lost = {pid for pid in old & self.first if not _has_exited(pid)}
+        # A session is either inherited or new, and its id is not reused while it has a process.
+        same_session = [pid for pid in old if self.before[pid].session == self.latest[pid].session]
+        sessions = {self.before[pid].session for pid in same_session}
+        foreign_sessions = sessions - {self.before[pid].session for pid in self.first}
+        settled = held | old
+        if len(self.first - held) == 1:  # whoever has that one's pid is too young to be its child
+            settled |= self.first
+        orphans = self.newborn_orphans(settled, foreign_sessions)
+        if orphans and self.was_idle(held):
+            return frozenset(lost)
+        return frozenset(lost | orphans)
+
+
+def _marks(folder: str) -> list[bytes]:
+    """A run has one. The cgroup of a capture has those of all the runs that it took from."""
+    try:
+        names = [name for name in os.listxattr(folder) if name.startswith(_MARK)]
+        return [os.getxattr(folder, name) for name in names]
+    except FileNotFoundError:  # that run has ended
+        return []
+
+
+def _copy_marks(folder: str, cgroup: _Cgroup) -> None:
+    for mark in _marks(folder):
+        os.setxattr(cgroup.path, f"{_MARK}.{hashlib.sha256(mark).hexdigest()}", mark)
 
 
 class _Capture:
@@ -1687,12 +1728,12 @@ class _Capture:
         self.held = {top.pid: top for top in target.tops}
         self.moved: set[_Process] = set()
         self.lookout: Optional[_Lookout] = None  # once a tree has been listed
-        self.began: Optional[float] = None
+        self.began = 0.0
         for top in target.tops:
             self.wrappers.note_above(top.pid)
 
     def wake_wrappers(self) -> None:
-        if self.began is not None:
+        if self.attempt.acted:
             self.wrappers.wake()
 
     def holds(self, pid: int) -> bool:
@@ -1702,12 +1743,11 @@ class _Capture:
         exited = _readable(process.fd for process in self.held.values())
         return {pid for pid, process in self.held.items() if process.fd not in exited}
 
-    def begin(self) -> float:
+    def begin(self) -> None:
         """From here on a failure is no refusal, and the target is killed whatever happens."""
-        if self.began is None:
+        if not self.attempt.acted:
             self.began = time.monotonic()
             self.attempt.acted = True
-        return self.began
 
     def take(self, pid: int, belongs: Callable[[int], bool]) -> None:
         process = None if self.holds(pid) else _hold(self.pidfds, pid, belongs)
@@ -1739,7 +1779,9 @@ class _Capture:
 
     def gather(self) -> bool:
         """Hold and stop all that can be found now, and say whether the tree, if any, is still."""
-        still = not self.tops or self.take_tree()
+        still = True
+        if self.tops:
+            still = self.take_tree()
         self.begin()
         for source in self.sources:
             members = source.members().pids
@@ -1751,8 +1793,13 @@ class _Capture:
     def copy_marks(self, scope: _Scope) -> None:
         """A survivor must keep its run's mark, so that `revoke` finds it again."""
         for source in self.sources:
-            if _MARK in os.listxattr(source.path):
-                os.setxattr(scope.target.path, _MARK, os.getxattr(source.path, _MARK))
+            for folder in _walk(source.path, _PATIENCE):
+                _copy_marks(folder, scope.target)
+        for top in self.tops:
+            with suppress(ProcessLookupError):
+                run = _run_of(top.pid)
+                if run:
+                    _copy_marks(self.host.mount + run, scope.target)
 
     def move(self, process: _Process, scope: _Scope) -> None:
         """A move takes a bare pid, so the process is checked before it and after it."""
@@ -1776,8 +1823,9 @@ class _Capture:
         """Gather and move, and say whether there was nothing new. A fork can finish after SIGSTOP
         but not across a move, so its child is found in the next round or born in our cgroup."""
         still = self.gather()
-        self.copy_marks(scope)
         fresh = [process for process in self.held.values() if process not in self.moved]
+        if fresh:
+            self.copy_marks(scope)
         for process in fresh:
             self.move(process, scope)
         return still and not fresh and all(_is_vacated(source) for source in self.sources)
@@ -1790,7 +1838,7 @@ class _Capture:
         names = [cgroup.name for cgroup in (scope.target, *self.sources)]
         self.attempt.census = _census(self.host, alive, *names)
         strays = self.lookout.strays(alive) if self.lookout else frozenset()
-        proof = _kill(scope.target, self.held.values(), scope.keeper, self.begin())
+        proof = _kill(scope.target, self.held.values(), scope.keeper, self.began)
         return proof._replace(strays=strays)
 
     def abandon(self) -> None:
@@ -1831,8 +1879,9 @@ def _kill_by_capture(attempt: _Attempt, host: _Host, target: _Target, journal: _
         raise
     finally:
         capture.pidfds.close()  # the clean-up needs descriptors too
-    for site in capture.runs:
-        attempt.undo.callback(_require_cleared, site)
+        if attempt.acted:
+            for site in capture.runs:
+                attempt.undo.callback(_require_cleared, site)
 
 
 def _kill_in_place(attempt: _Attempt, host: _Host, cgroup: _Cgroup, journal: _Journal) -> None:
@@ -2479,7 +2528,8 @@ class _Run:
         try:
             left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
         finally:  # a failed count fails the attempt, but does not spare the workload
-            began = _stop([self.child])
+            began = time.monotonic()
+            _stop([self.child])
             self.attempt.prove(_kill(self.cgroup, [self.child], self.scope.keeper, began))
         way_out = admitted and admitted.way_out
         way_out = way_out or _way_out(self.host, self.powers, [self.cgroup.name])
@@ -3280,10 +3330,9 @@ class _Grant:
 def _marked_runs(host: _Host, approvals: _Approvals, name: str) -> Iterator[str]:
     for directory in _walk(host.mount):
         if directory.endswith("/target"):
-            with suppress(FileNotFoundError):  # that run has ended
-                mark = _mark_of(directory)
-                if mark and mark["name"] == name and approvals.has_made(mark):
-                    yield f"{os.readlink(os.path.dirname(directory))}/target"
+            marks = map(json.loads, _marks(directory))
+            if any(mark["name"] == name and approvals.has_made(mark) for mark in marks):
+                yield f"{os.readlink(os.path.dirname(directory))}/target"
 
 
 def _end_runs(host: _Host, approvals: _Approvals, name: str) -> tuple[list[_Json], list[str]]:
@@ -3647,17 +3696,6 @@ class _Undecided(Exception):
     """A model is still being hashed."""
 
 
-def _run_of(pid: int) -> Optional[str]:
-    """The cgroup of the run that a process is in."""
-    try:
-        found = re.match(rf".*?/{_OWNED}/target(?=/|$)", _cgroup_of(pid))
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:  # only a user with cgroups of its own gets so deep
-            return None
-        raise
-    return found[0] if found else None
-
-
 class _Match(NamedTuple):
     profile: _Profile
     model: _Model
@@ -3822,7 +3860,7 @@ class _Observer:
             self.crew.submit("sweep", [_Task(self.visit, pid, pid)])
 
     def sweep(self) -> None:
-        pids = _pids()
+        pids = list(_pids())
         self.memo = _Memo()
         self.complaints.clear()
         living = set(pids)

@@ -4,13 +4,14 @@ import errno
 import itertools
 import os
 import resource
+import shlex
 import signal
 import time
 from pathlib import Path
 
 import pytest
 from intercept import Intercepted, once
-from lab import SYSTEMD, eventually, mount_point, remove_cgroup, state, threads_in
+from lab import SYSTEMD, eventually, mount_point, python, remove_cgroup, state, threads_in
 
 IDLE = "ready(); idle()"
 DAEMON = """
@@ -105,20 +106,41 @@ def test_a_child_that_is_born_and_orphaned_in_mid_capture(lab, session):
 
 @pytest.mark.private
 @pytest.mark.intercepts
-def test_an_orphan_that_has_the_pid_of_a_dead_stranger(lab):
+@pytest.mark.parametrize("number", ["a stranger's pid", "a session's id", "a member's pid"])
+def test_an_orphan_under_a_recycled_number(lab, number):
     def bear_and_leave(_):
-        stranger.kill(), stranger.wait()
+        ended.signal(signal.SIGKILL)
+        parent.signal(signal.SIGUSR1) if ended is leaf else stranger.wait()
+        eventually(lambda: not Path(f"/proc/{ended.pid}").exists())
         time.sleep(0.1)  # the number is freed a moment after the process
-        Path("/proc/sys/kernel/ns_last_pid").write_text(str(stranger.pid - 1))
-        parent.signal(signal.SIGUSR1)
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(ended.pid - 1))
+        process.stdin.write(b"\n"), parent.signal(signal.SIGUSR1)
         born.append(lab.hold(int(process.stdout.readline())))
         assert parent.dead(30)
 
     stranger = lab.workload(IDLE, start_new_session=True)
-    born, (process, (top, parent)) = [], line(lab, 2, "bear(); leave()")
+    deed = f"input(); bear({'session' in number}); leave()"
+    if "member" in number:
+        deed = f"signal.signal(signal.SIGUSR1, signal.SIG_IGN); os.wait(); {deed}"
+    born, (process, (top, parent, leaf)) = [], line(lab, 3, deed)
+    ended = leaf if "member" in number else stranger.held
     result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
-    assert born[0].pid == stranger.pid and born[0].running()
-    assert result.failed(1, "capture_incomplete")["pids"] == [stranger.pid]
+    assert born[0].pid == ended.pid and born[0].running()
+    assert ended.pid in result.failed(1, "capture_incomplete")["pids"]
+
+
+@pytest.mark.intercepts
+def test_an_orphan_under_a_uid_that_its_parent_had_saved(lab):
+    def bear_and_leave(_):
+        parent.signal(signal.SIGUSR1)
+        born.append(lab.hold(int(process.stdout.readline())))
+        assert parent.dead(30)
+
+    code, deed = f"os.seteuid({lab.uid})\n{LINE}", "os.seteuid(0); bear(); leave()"
+    born, process = [], lab.workload(code, 2, deed, uid=0, start_new_session=True)
+    top, parent = (lab.hold(int(process.stdout.readline())) for _ in range(2))
+    result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
+    assert result.failed(1, "capture_incomplete")["pids"] == [born[0].pid]
 
 
 @pytest.mark.intercepts
@@ -178,6 +200,23 @@ def test_the_kill_of_a_script_ends_its_run_and_no_other(lab):
     assert all(each.dead() for each in process.tree) and not process.owned.exists()
     other.terminate()
     assert lab.result(other).proven(status=143)["target_processes"] == 1
+
+
+@pytest.mark.intercepts
+def test_a_run_is_cleared_away_though_the_kill_is_unproven(lab):
+    def end_it(_):
+        parent.signal(signal.SIGUSR1)
+        assert parent.dead(30)
+
+    script = f'"$@" & read line; {shlex.join(python(LINE, 2, "leave()"))} & wait'
+    process = lab.running(IDLE, "--tasks", 9, prefix=["sh", "-c", script, "sh"], stdin=-1)
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "ready\n"
+    parent, _ = (lab.hold(int(process.stdout.readline())) for _ in range(2))
+    receipt = kill_under(lab, once(opens(parent), end_it), "--pid", process.pid).failed(
+        1, "capture_incomplete"
+    )
+    assert receipt["cleanup_complete"] and process.tree[0].dead() and not lab.leftovers()
 
 
 # ---- Deep cgroups ----

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -115,6 +116,38 @@ def test_orphans_that_are_hard_to_see(lab, loss):
     Intercepted(lab, hook, "kill", "--pid", top.pid).result().failed(1, "capture_incomplete")
 
 
+VFORKER = r"""
+#include <signal.h>
+#include <unistd.h>
+int main(void) {
+    char byte;
+    alarm(60);
+    signal(SIGCHLD, SIG_IGN);
+    while (read(0, &byte, 1) == 1)
+        if (vfork() == 0) {
+            execl("/bin/sh", "sh", "-c", "sleep 60 & echo $!", (char *)0);
+            _exit(1);
+        }
+}"""
+
+
+@pytest.mark.intercepts
+@pytest.mark.needs("gcc")
+def test_an_orphan_of_a_vfork_that_leaves_no_zombie(lab):
+    """Neither of the top's counts of page faults changes."""
+
+    def serve(_):
+        top.stdin.write(b"\n")
+        born.append(lab.hold(int(top.stdout.readline())))
+        time.sleep(0.1)
+
+    subprocess.run(["gcc", "-xc", "-", "-o", lab.dir / "top"], input=VFORKER, text=True, check=True)
+    born, top = [], lab.start([lab.dir / "top"], uid=lab.uid, stdin=-1, stdout=-1, bufsize=0)
+    serve("once before, so that no page is new")
+    result = Intercepted(lab, once(is_stop, serve), "kill", "--pid", top.pid).result()
+    assert result.failed(1, "capture_incomplete")["pids"] == [born[1].pid]
+
+
 def test_a_fifo_beside_the_script_delays_nothing(lab):
     os.mkfifo(lab.dir / "pyproject.toml")
     target = lab.workload("ready(); idle()")
@@ -124,8 +157,7 @@ def test_a_fifo_beside_the_script_delays_nothing(lab):
 
 @pytest.mark.intercepts
 def test_an_idle_target_is_proven_though_it_gains_a_sibling(lab):
-    target = lab.workload("signal.signal(signal.SIGCHLD, signal.SIG_IGN); ready(); idle()")
-
+    target = lab.workload("ready(); idle()")
     siblings = []
     hook = once(is_stop, lambda _: siblings.append(lab.workload("ready(); idle()")))
     Intercepted(lab, hook, "kill", "--pid", target.pid).result().proven()

@@ -159,13 +159,19 @@ def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 
-def test_it_finds_the_survivor_of_a_kill_of_the_supervisor(lab):
+@pytest.mark.parametrize("named", ["supervisor", "command", "scope"])
+def test_it_finds_the_survivor_of_any_kill(lab, named):
     process = serve(lab)
+    target = {
+        "supervisor": ["--pid", process.pid],
+        "command": ["--pid", process.held.pid],
+        "scope": ["--cgroup", lab.leftovers().pop()],
+    }[named]
     with unkillable(lab, process.held):
-        lab.tool("kill", "--pid", process.pid).failed(1, "survivors")
+        lab.tool("kill", *target).failed(1, "survivors")
         kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
         assert [process.held.pid] in [kill.get("pids") for kill in kills]
-    assert process.held.dead(10)
+    assert process.held.dead(10) and process.wait(30)
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 

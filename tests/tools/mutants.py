@@ -15,7 +15,12 @@ from lab import ROOT, SCRIPT
 
 # invariant: [(text that the source has once, what replaces it)]
 MUTANTS = {
-    1: [('b"populated 0" not in os.pread(self.events, 256, 0)', "not _is_vacated(self)")],
+    1: [
+        (
+            "os.pread(self.events, 256, 0)",
+            "_read(_hierarchy('cgroup2', '') + self.name + '/cgroup.events').encode()",
+        )
+    ],
     2: [
         ("if proof.populated or proof.survivors:", "if False:"),
         ('_cgroup_of(pid).endswith(" (deleted)")', "True"),
@@ -147,8 +152,11 @@ MUTANTS = {
     ],
     33: [
         ("    if proof.strays:", "    if False:"),
-        (" or _faults(now[pid]) != _faults(then[pid])", ""),
-        ("set(filter(self.is_old, self.latest))", "self.before.keys()"),
+        (" and _faults(now[pid]) == _faults(then[pid])", ""),
+        (" or self.traceless:", ":"),
+        ('os.stat(f"/proc/{pid}/stat").st_uid', "_uid(pid)"),
+        ("if len(self.first - held) == 1:", "if True:"),
+        ("settled = held | old", "settled = held | self.before.keys()"),
     ],
     34: [
         (
@@ -202,7 +210,7 @@ MUTANTS = {
     46: [
         ("if not (_is_admin() and in_first_user_namespace):", "if False:"),
         ('if self.approvals.load(self.name)["seal"] != self.seal:', "if False:"),
-        ("        self.copy_marks(scope)\n", ""),
+        ("self.copy_marks(scope)", "pass"),
         ('mark.get("folder") == self.inode()', "False"),
         ("if record is None and not kills and not doubts:", "if record is None:"),
     ],
