@@ -1989,6 +1989,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _SI_KERNEL = 0x80
 _TUNSETIFF = 0x400454CA
+_TUNSETPERSIST = 0x400454CB
 _IFF_UP = 0x1
 _IFF_TUN = 0x1
 _IFF_NO_PI = 0x1000
@@ -2054,6 +2055,7 @@ def _go_offline() -> int:
     socket.sethostname("localhost")  # so that to look up the machine's own name is no DNS query
     tun = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"offline", _IFF_TUN | _IFF_NO_PI))
+    fcntl.ioctl(tun, _TUNSETPERSIST, 1)  # so it goes with the namespace; a close would wait 30 ms
     for name in (b"lo\0\0", b"offline\0"):
         _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
     device = socket.if_nametoindex("offline")

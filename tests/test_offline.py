@@ -105,3 +105,17 @@ def test_without_a_boundary_it_does_not_run(lab):
     prefix = in_mounts("mount -t tmpfs none /dev/net")
     result = lab.run("--", "echo", "ran", prefix=prefix)
     assert "/dev/net/tun" in result.failed(125, "admission")["reason"] and result.out == ""
+
+
+def test_its_namespace_ends_with_it(lab):
+    """Handing it a device gives it an id in ours, which lasts as long as it does."""
+
+    def ids():
+        return subprocess.check_output(["ip", "netns", "list-id"])
+
+    process = lab.running("ready(); idle()")
+    subprocess.run(["ip", "link", "set", "test0", "netns", str(process.tree[0].pid)], check=True)
+    assert ids()
+    process.terminate()
+    lab.result(process).proven(status=143)
+    eventually(lambda: not ids())
