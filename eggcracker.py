@@ -2885,22 +2885,28 @@ def _mapped(task: int, maps: str, only_code: bool) -> dict[str, str]:
     return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
 
 
-def _access(descriptor: str) -> int:
-    """How a descriptor in /proc was opened: S_IRUSR, S_IWUSR, or both."""
-    return os.lstat(descriptor).st_mode & (stat.S_IRUSR | stat.S_IWUSR)
+def _is_file(descriptor: str, file: os.stat_result) -> bool:
+    """Whether a descriptor in /proc that had this inode's number is on this file's device too."""
+    try:
+        return os.path.samestat(os.stat(descriptor), file)
+    except FileNotFoundError:
+        # It was closed just now. If our read of fdinfo held it last, no close will be told of.
+        return True
 
 
-def _is_open_as(pid: int, file: os.stat_result, *access: int) -> bool:
-    """fdinfo gives the inode without asking its filesystem, so no other file can hang this."""
+def _open_modes(pid: int, file: os.stat_result) -> Iterator[int]:
+    """The access mode of each descriptor that a process has on a file. fdinfo gives the inode
+    without asking its filesystem, so no other file can hang this."""
     with suppress(FileNotFoundError):  # the process has ended
         for fd in os.listdir(f"/proc/{pid}/fd"):
-            path = f"/proc/{pid}/fd/{fd}"
-            with suppress(FileNotFoundError):  # it is closed
-                same_number = f"\nino:\t{file.st_ino}\n" in _read(f"/proc/{pid}/fdinfo/{fd}")
-                likely = same_number and _access(path) in access
-                if likely and os.path.samestat(os.stat(path), file):
-                    return True
-    return False
+            try:
+                info = _read(f"/proc/{pid}/fdinfo/{fd}")
+            except FileNotFoundError:  # it is closed
+                continue
+            flags = int(_status_field(info, "flags")[0], 8)
+            same_number = _status_field(info, "ino") == [str(file.st_ino)]
+            if same_number and not flags & os.O_PATH and _is_file(f"/proc/{pid}/fd/{fd}", file):
+                yield flags & os.O_ACCMODE
 
 
 class _Memo:
@@ -2978,7 +2984,7 @@ class _Reader:
             return False
         if "pytorch" in runtimes:
             return True
-        if _is_open_as(task, model.info, stat.S_IWUSR, stat.S_IWUSR | stat.S_IRUSR):
+        if any(mode != os.O_RDONLY for mode in _open_modes(task, model.info)):
             return True
         # An inference server's model is more likely just touched, as `ollama create` does.
         output = int(_status_field(self.text(task, f"task/{task}/io"), "wchar")[0])
@@ -3007,7 +3013,8 @@ class _Reader:
         """The models that a process has mapped, names in its arguments, or has open for reading."""
 
         def if_only_read(path: str) -> Any:
-            return _examine(path, parse) if _access(path) == stat.S_IRUSR else None
+            access = os.lstat(path).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # as it was opened
+            return _examine(path, parse) if access == stat.S_IRUSR else None
 
         def if_still_mapped(file: str, path: str) -> Any:
             try:
@@ -3748,7 +3755,12 @@ class _Observer:
         run = _run_of(pid)
         if run is None:
             return _NO_PERMIT
-        answer, _ = _ask(self.link, "permit", run=run)
+        try:
+            answer, _ = _ask(self.link, "permit", run=run)
+        except OSError:
+            if _run_of(pid) == run:
+                raise
+            return self.permit(pid)  # a kill has removed that cgroup meanwhile
         return _Permit(**answer)
 
     def needs_hash(self, model: _Model, permit: _Permit) -> bool:
@@ -4034,7 +4046,7 @@ class _Listener:
         model = observer.read_model(lambda: observer.permit(life.pid), fd)
         if model:
             known = dict(observer.opened.get(life, {}))  # a copy, as a sweep may be reading it
-            if was_closed or _is_open_as(life.pid, os.fstat(fd), stat.S_IRUSR):
+            if was_closed or os.O_RDONLY in _open_modes(life.pid, os.fstat(fd)):
                 known[model.identity] = model
             observer.opened[life] = dict(list(known.items())[-_REMEMBERED_MODELS:])
         if model or (life in observer.opened and _known_runtimes(fd)):

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import LIBC, PRELUDE, PYTHON, assert_proven, eventually, mount_point, state
+from lab import LIBC, PRELUDE, PYTHON, assert_proven, eventually, mount_point, state, threads_in
 from watcher import Watcher
 
 OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
@@ -135,6 +135,46 @@ def test_a_model_that_is_opened_read_write_and_then_mapped_is_loaded(lab):
     caught_up(lab, process)
     send(process, "m = mmap.mmap(f.fileno(), 0)")
     assert killed(watcher, process)["model_seen"] == "mapped"
+
+
+@pytest.mark.intercepts
+def test_a_model_whose_close_is_put_down_to_another_process(lab):
+    """As it is to the observer, if the close comes while that reads the descriptor's fdinfo."""
+
+    def close_it_last(_):
+        copy = LIBC.syscall(438, process.held.fd, 3, 0)  # pidfd_getfd
+        do(process, "f.close()")
+        os.close(copy)
+
+    process = puppet(lab, "load('llama')")
+    hook = once(lambda call: call.path == f"/proc/{process.pid}/fd/3", close_it_last)
+    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+    do(process, "f = open('gguf')")
+    assert killed(watcher, process)["model_seen"] == "opened" and hook.fired
+
+
+@pytest.mark.intercepts
+def test_a_process_that_has_been_killed_is_not_called_uninspected(lab):
+    """Its last close is followed while it is in the kill's cgroup, which is then removed."""
+
+    def hook(call):
+        if call.role == 0 and call.is_write("target/cgroup.kill") and not asked:
+            return let_it_load_again
+        if call.role and call.name == "socketpair" and not threads_in(lab.work):
+            asked.append(call)  # the observer asks the supervisor about that cgroup
+        return None
+
+    def let_it_load_again():
+        process.held.signal(signal.SIGCONT)
+        send(process, "open('gguf').close()")
+        eventually(lambda: asked)
+
+    asked, process = [], puppet(lab, "load('llama')")
+    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+    send(process, "open('gguf').close()")
+    killed(watcher, process)
+    kills_a_load(lab, watcher)
+    assert asked and not watcher.notes
 
 
 def test_a_damaged_library_is_no_runtime(lab):

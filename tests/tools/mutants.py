@@ -117,6 +117,7 @@ MUTANTS = {
     25: [("_uid(parent.pid) == uid and ", ""), ("self.runtimes(parent.pid, memo) & kin", "True")],
     26: [
         ("(remembered, in_sight)", "(in_sight,)"),
+        ("told of.\n        return True", "told of.\n        return False"),
         ("if not settled and again < _SWEEP_SECONDS / 2:", "if False:"),
     ],
     27: [
@@ -201,7 +202,7 @@ MUTANTS = {
             "    except _Damaged:\n        return set()",
             '    except _Damaged:\n        return {"llama"}',
         ),
-        ("if _access(path) == stat.S_IRUSR else None", "if True else None"),
+        ("if access == stat.S_IRUSR else None", "if True else None"),
         ("if was_closed or ", "if True or "),
     ],
     43: [("_fanotify_group(_FAN_REPORT_FID)", "_fanotify_group()")],
