@@ -12,6 +12,8 @@ import pytest
 import samples
 from intercept import Intercepted, once
 from lab import LIBC, assert_proven, eventually, python, threads_in
+from test_coverage import observer_of
+from test_loads import pause
 from test_scan import stall
 from watcher import Watcher
 
@@ -31,11 +33,6 @@ def killed(watcher, process, seconds=10):
     assert_proven(receipt := watcher.receipt(seconds))
     assert process.held.dead() and receipt["evidence"]["top_pid"] == process.pid
     return receipt
-
-
-def observer_of(watcher, lab):
-    (observer,) = (each for each in lab.hold_all(lab.home) if each.pid != watcher.process.pid)
-    return observer
 
 
 def settled(lab, *flags, **options):
@@ -181,10 +178,14 @@ def test_an_open_is_not_blamed_on_the_next_owner_of_its_pid(lab):
     hook = once(
         lambda call: armed and call.name != "openat" and call.path == f"/proc/{opener.pid}", recycle
     )
-    opener = lab.workload("ready(); input(); open('gguf').close(); input()")
+    opener = lab.workload("ready(); input(); open('gguf').close(); ready(); input()")
     watcher = intercepted(lab, hook)
     time.sleep(2)  # the first sweep
+    observer = observer_of(lab, watcher)
+    pause(observer)  # so that it hears of the close together with the open
     armed.append(opener.stdin.write(b"\n"))
+    assert opener.stdout.readline() == b"ready\n"
+    observer.signal(signal.SIGCONT)
     eventually(lambda: newcomers)
     killed(watcher, lab.workload(LOAD), 60)
     assert newcomers[0].held.running()
@@ -225,7 +226,7 @@ def test_a_filesystem_that_is_mounted_later(lab):
 
 def test_it_sweeps_after_a_queue_overflow(lab):
     watcher = settled(lab)
-    observer = observer_of(watcher, lab)
+    observer = observer_of(lab, watcher)
     observer.signal(signal.SIGSTOP)
     with open("/proc/sys/fs/fanotify/max_queued_events") as file:
         for number in range(int(file.read()) + 1):
@@ -244,7 +245,7 @@ def test_it_sweeps_after_a_queue_overflow(lab):
 
 def test_an_open_that_comes_without_its_pidfd_is_reported(lab):
     watcher = settled(lab)
-    observer = observer_of(watcher, lab)
+    observer = observer_of(lab, watcher)
     used = {int(fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
     free = min(set(range(1024)) - used)  # room for one opener's pidfd, and no more
     limits = resource.prlimit(observer.pid, resource.RLIMIT_NOFILE)
@@ -291,7 +292,7 @@ def test_the_watchdog_is_fed_only_while_it_observes(lab):
     watcher = Watcher(lab, env={"NOTIFY_SOCKET": str(lab.dir / "notify")})
     systemd.settimeout(30)
     assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
-    observer = observer_of(watcher, lab)
+    observer = observer_of(lab, watcher)
     observer.signal(signal.SIGSTOP)
     systemd.settimeout(1)
     with pytest.raises(socket.timeout):
