@@ -1638,9 +1638,9 @@ class _Lookout:
         self.news = possible.union(self.tree) - self.seen
         self.seen |= self.news
 
-    def is_still(self, wanted: Iterable[int], held: set[int]) -> bool:
-        """End a round. One that was not caught can fork and exit while the next listing is being
-        read, so that listing shows nothing either."""
+    def end_round(self, wanted: Iterable[int], held: set[int]) -> bool:
+        """Say whether the tree is still. One that was not caught can fork and exit while the next
+        listing is being read, so that listing shows nothing either."""
         slipped_before = self.slipped
         self.slipped = not held.issuperset([*self.news, *wanted])
         return not (self.news or self.slipped or slipped_before)
@@ -1653,14 +1653,19 @@ class _Lookout:
         now = _table(then.keys() & held)
         return all(pid in now and _faults(now[pid]) == _faults(then[pid]) for pid in then)
 
-    def may_be_an_orphan(self, pid: int, foreign_sessions: set[int]) -> bool:
-        """Whether a process that was born since the first listing could be the tree's."""
-        entry = _stat(pid)
-        if entry.session in foreign_sessions or entry.parent == 0:
-            return False
-        adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
-        uids = set(map(int, _status(pid, "Uid")))
-        return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
+    def may_be_an_orphan(self, pid: int, settled: set[int], foreign: set[int]) -> Optional[bool]:
+        """Whether a process that was born since the first listing could be the tree's.
+        None says that this look cannot tell."""
+        with suppress(ProcessLookupError):
+            entry = _stat(pid)
+            if entry.session in foreign or entry.parent == 0:
+                return False
+            if entry.parent not in settled:  # that may be the orphan, and end before it is read
+                return None
+            adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
+            uids = set(map(int, _status(pid, "Uid")))
+            return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
+        return None
 
     def newborn_orphans(self, settled: set[int], foreign_sessions: set[int]) -> set[int]:
         """One that keeps forking and exiting may be gone when it is read, so then look again.
@@ -1671,12 +1676,13 @@ class _Lookout:
             for pid in _pids():
                 if pid in settled:
                     continue
-                settled.add(pid)
-                try:
-                    if self.may_be_an_orphan(pid, foreign_sessions):
-                        (missed if _has_exited(pid) else alive).add(pid)
-                except ProcessLookupError:
+                verdict = self.may_be_an_orphan(pid, settled, foreign_sessions)
+                if verdict is None:
                     missed.add(pid)
+                    continue
+                settled.add(pid)
+                if verdict:
+                    (missed if _has_exited(pid) else alive).add(pid)
             if alive or not missed:
                 return alive
         return missed
@@ -1700,7 +1706,8 @@ class _Lookout:
 
 
 def _marks(folder: str) -> list[bytes]:
-    """A run has one. The cgroup of a capture has those of all the runs that it took from."""
+    """A run has one. The cgroup of a capture has those of all the runs that it took from.
+    Without CAP_SYS_ADMIN the kernel says that there are none."""
     try:
         names = [name for name in os.listxattr(folder) if name.startswith(_MARK)]
         return [os.getxattr(folder, name) for name in names]
@@ -1775,7 +1782,7 @@ class _Capture:
         wanted = _living(self.lookout.latest, self.lookout.tree)
         for pid in wanted:
             self.take(pid, lambda child: self.holds(_stat(child).parent))
-        return self.lookout.is_still(wanted, self.alive())
+        return self.lookout.end_round(wanted, self.alive())
 
     def gather(self) -> bool:
         """Hold and stop all that can be found now, and say whether the tree, if any, is still."""
@@ -1955,13 +1962,17 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
 
 
 def _ask_to_end(cgroup: _Cgroup, number: int) -> None:
-    """Send a signal to each process in a cgroup, and wake any that is stopped."""
+    """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
+    meanwhile, or one could fork, or see another end, before it has had its own."""
+    _write(f"{cgroup.path}/cgroup.freeze", 1)  # unlike SIGSTOP, this is not told to a parent
+    _wait(lambda: b"frozen 1" in os.pread(cgroup.events, 256, 0), 0.25)  # a D task never freezes
     for pid in cgroup.members().pids:
         with ExitStack() as undo:
             process = _hold(undo, pid, functools.partial(_contains, cgroup))
             if process:
                 process.signal(number)
                 process.signal(signal.SIGCONT)
+    _write(f"{cgroup.path}/cgroup.freeze", 0)  # a failure ends in the kill, which needs no thaw
 
 
 def _enter_twin(twin: str, child: _Process) -> None:
@@ -2885,13 +2896,19 @@ def _mapped(task: int, maps: str, only_code: bool) -> dict[str, str]:
     return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
 
 
-def _is_file(descriptor: str, file: os.stat_result) -> bool:
-    """Whether a descriptor in /proc that had this inode's number is on this file's device too."""
+def _shares_device(pid: int, fd: str, fdinfo: str, file: os.stat_result) -> bool:
+    """Whether a descriptor that had this file's inode number was on its device too."""
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.stat(f"/proc/{pid}/fd/{fd}"), file)
+    # It was closed just now. If our read of fdinfo held it last, no close will be told of.
+    (mount,) = _status_field(fdinfo, "mnt_id")
+    row = rf"(?m)^{mount} \d+ {os.major(file.st_dev)}:{os.minor(file.st_dev)} "
     try:
-        return os.path.samestat(os.stat(descriptor), file)
-    except FileNotFoundError:
-        # It was closed just now. If our read of fdinfo held it last, no close will be told of.
-        return True
+        return bool(re.search(row, _proc(pid, "mountinfo")))
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # the process has ended
+            return False
+        raise
 
 
 def _open_modes(pid: int, file: os.stat_result) -> Iterator[int]:
@@ -2905,7 +2922,7 @@ def _open_modes(pid: int, file: os.stat_result) -> Iterator[int]:
                 continue
             flags = int(_status_field(info, "flags")[0], 8)
             same_number = _status_field(info, "ino") == [str(file.st_ino)]
-            if same_number and not flags & os.O_PATH and _is_file(f"/proc/{pid}/fd/{fd}", file):
+            if same_number and not flags & os.O_PATH and _shares_device(pid, fd, info, file):
                 yield flags & os.O_ACCMODE
 
 
@@ -3183,16 +3200,6 @@ def _record(name: str, binding: _Json) -> _Json:
     return {"format": 1, "name": name, "binding": binding, "seal": seal}
 
 
-def _mark_of(directory: str) -> Optional[_Json]:
-    """Without CAP_SYS_ADMIN the kernel says that there is none, so callers check for that."""
-    try:
-        return dict(json.loads(os.getxattr(directory, _MARK)))
-    except OSError as error:
-        if error.errno == errno.ENODATA:
-            return None
-        raise
-
-
 class _Permit(NamedTuple):
     """What a process may load."""
 
@@ -3282,12 +3289,19 @@ class _Approvals:
         return {"result": "APPROVED", **record}
 
     def permit(self, run: str) -> _Permit:
-        """What a run may load: nothing, unless its cgroup's mark names a standing approval."""
+        """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
         if not _is_admin() and self.listing()["approvals"]:
             raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
-        mark = _mark_of(_find_host().mount + run)
-        if mark is None:
+        folder = _find_host().mount + run
+        permits = [self.permit_of(json.loads(mark)) for mark in _marks(folder)]
+        if not permits:
+            os.stat(folder)  # of a cgroup that is gone or out of sight, we cannot tell
             return _NO_PERMIT
+        identities = [identity for permit in permits for identity in permit.identities]
+        digests = [digest for permit in permits for digest in permit.digests]
+        return _Permit(permits[0].otherwise, identities, digests)
+
+    def permit_of(self, mark: _Json) -> _Permit:
         name = mark["name"]
         try:
             record = self.load(name)
@@ -3363,11 +3377,13 @@ def _end_runs(host: _Host, approvals: _Approvals, name: str) -> tuple[list[_Json
 
 
 def _is_unlocked(record: int) -> bool:
-    exclusive = fcntl.LOCK_EX | fcntl.LOCK_NB
-    try:
-        _examine(f"/proc/self/fd/{record}", lambda fd: fcntl.flock(fd, exclusive))
-    except BlockingIOError:
+    if not stat.S_ISREG(os.fstat(record).st_mode):  # a run locks what a symlink leads to
         return False
+    with open(f"/proc/self/fd/{record}", "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
     return True
 
 
@@ -3451,6 +3467,7 @@ def run(
             env = {**grant.binding["env"], **(env or {})}
             allow_network = allow_network or grant.binding["allow_network"]
         launch = _plan_launch(argv, user, env, allow_network, cwd)
+        models = []
         if grant:
             launch = _pin(launch)
             models = grant.check(launch)

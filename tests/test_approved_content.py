@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import samples
+from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, eventually, remove_cgroup
 from test_coverage import Mounts, observer_of
 from test_loads import OBEY, caught_up, do, puppet, scan, send, spared
@@ -83,6 +84,18 @@ def test_an_approved_model_shelters_no_other_that_is_open_beside_it(lab):
     (lab.dir / "gguf").touch()
     evidence = dies(lab, watcher, process, "m = open('gguf'), open('gguf2')")
     assert evidence["model_path"] == str(lab.dir / "gguf2")
+
+
+@pytest.mark.intercepts
+def test_a_run_stays_approved_in_the_cgroup_of_a_kill(lab):
+    """Or a `watch` would join in, and log that it had no approval."""
+    process, verdicts = serve(lab), []
+    do(process, "m = open('gguf')")
+    hook = once(
+        lambda call: call.is_write("cgroup.kill"), lambda _: verdicts.append(is_approved(lab))
+    )
+    Intercepted(lab, hook, "kill", "--pid", process.held.pid).result().proven()
+    assert verdicts == [True] and lab.result(process).status == 137
 
 
 def test_an_approved_model_on_an_overlay(lab):

@@ -129,6 +129,37 @@ def test_an_orphan_under_a_recycled_number(lab, number):
     assert ended.pid in result.failed(1, "capture_incomplete")["pids"]
 
 
+@pytest.mark.private
+@pytest.mark.intercepts
+def test_an_orphan_that_is_read_before_its_parent_which_then_ends(lab):
+    """Once pids have wrapped, a child is listed before its parent."""
+
+    def bear_two(_):
+        parent.signal(signal.SIGUSR1)
+        born.append(lab.hold(int(process.stdout.readline())))
+        last_pid.write_text("1000")
+        process.stdin.write(b"\n")
+        born.append(lab.hold(int(process.stdout.readline())))
+        assert parent.dead(30)
+
+    def end_the_elder(_):
+        born[0].signal(signal.SIGKILL)
+        eventually(lambda: not Path(f"/proc/{born[0].pid}").exists())
+
+    def hook(call):
+        if call.path == f"/proc/{top.pid}/status" and born:  # the tree is still, and is counted
+            counted.append(call)
+        return first(call) or then(call)
+
+    (last_pid := Path("/proc/sys/kernel/ns_last_pid")).write_text("2000")
+    process, (top, parent) = line(lab, 2, "os.fork() and leave(); announce(); input(); bear()")
+    born, counted, first = [], [], once(opens(parent), bear_two)
+    then = once(lambda call: counted and call.path == f"/proc/{born[0].pid}/stat", end_the_elder)
+    result = kill_under(lab, hook, "--pid", top.pid)
+    assert then.fired and born[1].pid < born[0].pid and born[1].running()
+    assert result.failed(1, "capture_incomplete")["pids"] == [born[1].pid]
+
+
 @pytest.mark.intercepts
 def test_an_orphan_under_a_uid_that_its_parent_had_saved(lab):
     def bear_and_leave(_):

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import samples
 from conftest import require
+from intercept import Intercepted, once
 from lab import LIBC, ROOT, eventually
-from test_loads import do, kills_a_load, pause, puppet
+from test_loads import do, kills_a_load, pause, puppet, send, spared
 from watcher import Watcher
 
 CLONE_FS, CLONE_NEWNS, MNT_DETACH = 0x200, 0x20000, 2
@@ -198,3 +199,23 @@ def marks(watcher, point):
         return any(
             mark in fd.read_text() for fd in Path(f"/proc/{watcher.process.pid}/fdinfo").iterdir()
         )
+
+
+@pytest.mark.intercepts
+def test_a_closed_file_with_a_models_inode_number_is_not_that_model(lab):
+    mounts = Mounts(lab)
+    model, other = (mounts.mount(name, "tmpfs") / "file" for name in ("here", "there"))
+    for path, content in ((model, samples.gguf()), (other, b"text")):
+        path.write_bytes(content)
+        os.chown(path, lab.uid, lab.uid)
+    assert model.stat().st_ino == other.stat().st_ino
+    process = puppet(lab, f"load('llama'); f = open('{other}')")
+    descriptor, closed, watcher = f"/proc/{process.pid}/fd/3", [], None
+    hook = once(
+        lambda call: watcher and call.path == descriptor,
+        lambda _: closed.append(do(process, "f.close()")),
+    )
+    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+    send(process, f"m = open('{model}', 'ab')")
+    eventually(lambda: closed)
+    assert process.stdout.readline() == b"ready\n" and spared(lab, watcher, process)

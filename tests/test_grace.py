@@ -1,11 +1,13 @@
 """The time that a run gives its workload before the kill: for leftovers, and with --grace."""
 
+import os
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
+from intercept import Intercepted
 from lab import SLOW, eventually, python, state
 from network import IPV4
 
@@ -103,6 +105,33 @@ def test_every_process_gets_the_signal_that_the_supervisor_got(lab, number):
     result = lab.result(process)
     assert ending(result.proven(status=128 + number)) == ("signal", True, 0)
     assert result.out.split() == [number.name] * 2
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize(
+    "deed", ["os.read(wire, 1)", "os.read(0, 1); os.fork()"], ids=["exit", "fork"]
+)
+def test_no_process_runs_on_while_the_others_are_being_warned(lab, deed):
+    """Or a shell would see its child end, and exit without having run its trap."""
+
+    def hook(call):
+        if call.name == "pidfd_send_signal" and call.args[1] == signal.SIGTERM:
+            return lambda: os.write(tool.process.stdin.fileno(), b"\n") and time.sleep(0.2)
+        return None
+
+    code = f"""{OBEDIENT}
+near, far = (end.detach() for end in socket.socketpair())
+wire, other = (near, far) if os.fork() else (ready(), far, near)[1:]
+os.close(other)
+{deed}; os.write(1, b"unwarned\\n"); idle()"""
+    flags = ["--user", lab.uid, "--grace", 5 * SLOW]
+    tool = Intercepted(lab, hook, "run", *flags, "--", *python(code), stdin=subprocess.PIPE)
+    assert tool.process.stdout.readline() == "ready\n"
+    tool.process.terminate()
+    tool.process.wait(60)
+    result = tool.result()
+    assert ending(result.proven(status=143)) == ("signal", True, 0)
+    assert result.out.split() == ["SIGTERM"] * 2
 
 
 @pytest.mark.needs("make")

@@ -67,6 +67,20 @@ def test_from_another_pid_namespace_it_is_unproven(lab):
     revoked(lab, process)
 
 
+@pytest.mark.skipif(SYSTEMD, reason="the container would find the host's systemd")
+@pytest.mark.parametrize("record", ["whole", "emptied", "symlink"])
+def test_from_a_container_it_is_unproven_while_a_run_outside_holds_the_record(lab, record):
+    process, path = serve(lab), lab.dir / "state/chat.json"
+    if record == "emptied":
+        path.write_text("")
+    if record == "symlink":
+        path.symlink_to(path.rename(lab.dir / "moved"))
+    prefix = [*blindfold("cgroup namespace"), "unshare", "--pid", "--fork", "--mount-proc"]
+    assert "outside" in lab.tool(*REVOKE, prefix=prefix).failed(1, "approval")["reason"]
+    assert process.held.running()
+    revoked(lab, process)
+
+
 FAILURES = {
     "reading a mark": (lambda call: call.name == "getxattr", errno.EIO),
     "the kill": (lambda call: call.name == "socketpair", errno.EMFILE),

@@ -117,7 +117,7 @@ MUTANTS = {
     25: [("_uid(parent.pid) == uid and ", ""), ("self.runtimes(parent.pid, memo) & kin", "True")],
     26: [
         ("(remembered, in_sight)", "(in_sight,)"),
-        ("told of.\n        return True", "told of.\n        return False"),
+        ('bool(re.search(row, _proc(pid, "mountinfo")))', "False"),
         ("if not settled and again < _SWEEP_SECONDS / 2:", "if False:"),
     ],
     27: [
@@ -134,6 +134,7 @@ MUTANTS = {
         (":{info.st_ctime_ns}", ""),
         ("hasher.digest in permit.digests", "True"),
         ("hasher.digest in permit.digests", "False"),
+        ("name.startswith(_MARK)", "name == _MARK"),
     ],
     30: [
         ('record == _record(name, record["binding"])', "record"),
@@ -157,6 +158,7 @@ MUTANTS = {
         (" or self.traceless:", ":"),
         ('os.stat(f"/proc/{pid}/stat").st_uid', "_uid(pid)"),
         ("if len(self.first - held) == 1:", "if True:"),
+        ("if entry.parent not in settled:", "if False:"),
         ("settled = held | old", "settled = held | self.before.keys()"),
     ],
     34: [
@@ -204,6 +206,7 @@ MUTANTS = {
         ),
         ("if access == stat.S_IRUSR else None", "if True else None"),
         ("if was_closed or ", "if True or "),
+        ('bool(re.search(row, _proc(pid, "mountinfo")))', "True"),
     ],
     43: [("_fanotify_group(_FAN_REPORT_FID)", "_fanotify_group()")],
     44: [("    _keep_only(_READING)\n", "    _prctl(_PR_SET_NO_NEW_PRIVS, 1)\n")],
@@ -213,6 +216,7 @@ MUTANTS = {
         ('if self.approvals.load(self.name)["seal"] != self.seal:', "if False:"),
         ("self.copy_marks(scope)", "pass"),
         ('mark.get("folder") == self.inode()', "False"),
+        ("fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)", "pass"),
         ("if record is None and not kills and not doubts:", "if record is None:"),
     ],
     47: [
@@ -221,6 +225,10 @@ MUTANTS = {
             "self.waiting = _send(_STDOUT, self.waiting, None)",
         ),
         ("_Reader(self.hung.values())", "_Reader(())"),
+    ],
+    48: [
+        ('cgroup.freeze", 1)', 'cgroup.freeze", 0)'),
+        ('cgroup.freeze", 0)', 'cgroup.freeze", 1)'),
     ],
 }
 
