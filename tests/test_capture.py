@@ -22,7 +22,7 @@ if (middle := os.fork()) == 0:
 os.waitpid(middle, 0); ready(); idle()"""
 # A line of processes, each the child of the one before. SIGUSR1 makes one of them do its deed.
 LINE = """
-def announce(): print(os.getpid(), flush=True)
+def announce(): os.write(1, b"%d\\n" % os.getpid())  # print() cannot be re-entered by a deed
 def leave(): os._exit(0)
 def bear(session=False):
     if os.fork() == 0:

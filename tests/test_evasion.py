@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
 from intercept import Intercepted, once
@@ -92,11 +91,19 @@ def test_a_double_fork_that_is_reaped_between_two_listings(lab):
 
 HOP = "for _ in range(999): os.fork() and os._exit(0); time.sleep(0.003)"
 NO_ZOMBIES = "ctypes.CDLL(None).sigaction(17, (ctypes.c_int * 38)(*[0] * 34, 2), None)"
+ORPHAN = """
+def orphan():
+    parent = os.getpid()
+    os.fork() and os._exit(0)
+    while os.getppid() == parent:
+        time.sleep(0.001)
+    ready()
+"""
 # name: what the member does first, and then between the listing and its stop
 LOSSES = {
-    "an orphan that hops": ("", f"if os.fork(): os._exit(0)\n{HOP}"),
-    "the only member of its user": ("os.setuid(uid + 1)", "os.fork() and os._exit(0)"),
-    "SA_NOCLDWAIT": (NO_ZOMBIES, "os.fork() and idle(); os.fork() and os._exit(0)"),
+    "an orphan that hops": ("", f"orphan()\n{HOP}"),
+    "the only member of its user": ("os.setuid(uid + 1)", "orphan()"),
+    "SA_NOCLDWAIT": (NO_ZOMBIES, "os.fork() and idle(); orphan()"),
 }
 
 
@@ -104,13 +111,14 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES)
 def test_orphans_that_are_hard_to_see(lab, loss):
     first, then = LOSSES[loss]
-    code = f"uid = {lab.uid}\nif os.fork(): os.setuid(uid); idle()\n{first}\n"
-    code += f"os.getuid() or os.setuid(uid); time.sleep(0.05); ready(); input()\n{then}\nidle()"
+    code = f"{ORPHAN}uid = {lab.uid}\nif os.fork(): os.setuid(uid); idle()\n{first}\n"
+    code += f"os.getuid() or os.setuid(uid); ready(); input()\n{then}\nidle()"
     top = lab.workload(code, uid=0)
+    eventually(lambda: os.stat(f"/proc/{top.pid}").st_uid == lab.uid)
 
     def let_go(_):
         top.stdin.write(b"\n")
-        time.sleep(0.2)
+        assert top.stdout.readline() == b"ready\n"
 
     hook = once(is_stop, let_go)
     Intercepted(lab, hook, "kill", "--pid", top.pid).result().failed(1, "capture_incomplete")
@@ -125,7 +133,7 @@ int main(void) {
     signal(SIGCHLD, SIG_IGN);
     while (read(0, &byte, 1) == 1)
         if (vfork() == 0) {
-            execl("/bin/sh", "sh", "-c", "sleep 60 & echo $!", (char *)0);
+            execl("/bin/sh", "sh", "-c", "sleep 60 & echo $$ $!", (char *)0);
             _exit(1);
         }
 }"""
@@ -138,8 +146,9 @@ def test_an_orphan_of_a_vfork_that_leaves_no_zombie(lab):
 
     def serve(_):
         top.stdin.write(b"\n")
-        born.append(lab.hold(int(top.stdout.readline())))
-        time.sleep(0.1)
+        shell, orphan = map(int, top.stdout.readline().split())
+        born.append(lab.hold(orphan))
+        eventually(lambda: not os.path.exists(f"/proc/{shell}"))
 
     subprocess.run(["gcc", "-xc", "-", "-o", lab.dir / "top"], input=VFORKER, text=True, check=True)
     born, top = [], lab.start([lab.dir / "top"], uid=lab.uid, stdin=-1, stdout=-1, bufsize=0)
@@ -158,6 +167,7 @@ def test_a_fifo_beside_the_script_delays_nothing(lab):
 @pytest.mark.intercepts
 def test_an_idle_target_is_proven_though_it_gains_a_sibling(lab):
     target = lab.workload("ready(); idle()")
+    eventually(lambda: state(target.pid) == "S")  # until then it may fault in pages
     siblings = []
     hook = once(is_stop, lambda _: siblings.append(lab.workload("ready(); idle()")))
     Intercepted(lab, hook, "kill", "--pid", target.pid).result().proven()

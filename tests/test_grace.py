@@ -138,9 +138,12 @@ os.close(other)
 def test_make_removes_its_half_written_target_at_the_deadline(lab):
     lab.dir.chmod(0o777)
     (lab.dir / "Makefile").write_text("target:\n\t@echo half >$@; echo begun; exec sleep 120\n")
-    result = lab.run("--timeout", 0.5 * SLOW, "--grace", "1h", "--", "make")
+    process = lab.launch("run", "--user", lab.uid, "--timeout", "1h", "--grace", "1h", "--", "make")
+    assert process.stdout.readline() == "begun\n" and (lab.dir / "target").exists()
+    assert lab.hold(process.pid).reach_deadline()
+    result = lab.result(process)
     assert ending(result.proven(status=124)) == ("timeout", True, 0)
-    assert result.out == "begun\n" and not (lab.dir / "target").exists()
+    assert result.out == "" and not (lab.dir / "target").exists()
 
 
 def test_the_grace_outlasts_the_command_while_a_child_is_finishing(lab):
@@ -182,9 +185,10 @@ def test_a_grace_does_not_poll_and_a_second_signal_ends_it(lab):
 
 
 def test_a_signal_ends_the_grace_of_a_deadline(lab):
-    script = "trap 'echo warned' TERM; for i in 1 2; do sleep 120 & wait $!; done"
-    flags = ["--timeout", 0.3 * SLOW, "--grace", "1h"]
+    script = "trap 'echo warned' TERM; echo ready; for i in 1 2; do sleep 120 & wait $!; done"
+    flags = ["--timeout", "1h", "--grace", "1h"]
     process = lab.launch("run", "--user", lab.uid, *flags, "--", "sh", "-c", script)
+    assert process.stdout.readline() == "ready\n" and lab.hold(process.pid).reach_deadline()
     assert process.stdout.readline() == "warned\n"
     process.terminate()
     receipt = lab.result(process).proven(status=124)

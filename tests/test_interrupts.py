@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import select
 import signal
 
 import pytest
 from intercept import Intercepted, once
-from lab import PROBE, eventually, threads_in
+from lab import PROBE, SLOW, eventually, threads_in
 
 pytestmark = pytest.mark.intercepts
 PAIR = "sleep 120 & exec sleep 120"
@@ -18,7 +19,7 @@ def is_stage(call):
     return call.role == 0 and (changes or stops or (call.name == "write" and call.args[0] > 2))
 
 
-def at_each_stage(lab, number, command):
+def at_each_stage(lab, number, command, meanwhile=lambda tool: None):
     """Yield the result of one attempt for each stage."""
     for stage in itertools.count():
         stages = itertools.count()
@@ -27,6 +28,7 @@ def at_each_stage(lab, number, command):
             lambda call: os.kill(call.pid, number),
         )
         tool = Intercepted(lab, hook, *command())
+        meanwhile(tool)
         result = tool.result()
         eventually(lab.tidy, 10)
         tool.stop()
@@ -70,9 +72,14 @@ def test_a_kill_is_refused_or_finished(lab, number):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_run_never_outlives_its_supervisor(lab, number):
     """Reading its output to the end shows that no process of the workload is left to hold it."""
-    command = ["run", "--user", lab.uid, "--tasks", 9, "--timeout", 0.5, "--"]
+
+    def end_once_it_has_run(tool):
+        assert select.select([tool.process.stdout], [], [], 60 * SLOW)[0]
+        tool.held.reach_deadline()  # unless the signal has ended the run
+
+    command = ["run", "--user", lab.uid, "--tasks", 9, "--timeout", "1h", "--"]
     command += ["sh", "-c", f"echo ran; {PAIR}"]
-    results = list(at_each_stage(lab, number, lambda: command))
+    results = list(at_each_stage(lab, number, lambda: command, end_once_it_has_run))
     assert (results[0].out, results[-1].out) == ("", "ran\n")
     for result in results:
         assert result.status in ((-9,) if number == signal.SIGKILL else (143, 124))

@@ -5,7 +5,7 @@ import pickle
 import textwrap
 
 import pytest
-from lab import PYTHON, SCRIPT, assert_proven, eventually
+from lab import PYTHON, SCRIPT, assert_proven, eventually, state
 
 import eggcracker
 
@@ -105,6 +105,12 @@ def test_cut_off_after_part_2_it_is_a_working_module(lab):
 @pytest.mark.parametrize("number", [2, 9])
 def test_a_run_dies_with_a_host_that_has_forked(lab, number):
     """The fork keeps the keeper's link open, as multiprocessing would."""
+
+    def signal_in_its_wait(number):
+        """Python leaves a signal that comes just before a poll unhandled until that returns."""
+        eventually(lambda: state(process.pid) == "S")
+        process.send_signal(number)
+
     process = host(
         lab,
         f"""
@@ -116,8 +122,8 @@ def test_a_run_dies_with_a_host_that_has_forked(lab, number):
     )
     process.stdout.readline()
     (workload,) = lab.hold_all(lab.leftovers().pop() / "target")
-    process.send_signal(10)
+    signal_in_its_wait(10)
     process.stdout.readline()
-    process.send_signal(number)
+    signal_in_its_wait(number)
     assert workload.dead(10) and process.wait(30) == -number
     eventually(lambda: not lab.leftovers())

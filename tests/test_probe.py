@@ -1,7 +1,6 @@
 import hashlib
 import json
 import os
-import pty
 import re
 import shutil
 import socket
@@ -11,6 +10,7 @@ import pytest
 from conftest import require
 from intercept import Intercepted, once
 from lab import PROBE, ROOT, SCRIPT, SYSTEMD, TOOL, state
+from terminal import Terminal
 
 KEYS = """schema mode time source_sha256 source_commit trigger target_processes authority result
     primitive root_populated target_survivors descendant_cgroups_checked trigger_to_empty_ms
@@ -57,10 +57,9 @@ def test_two_probes_at_once(lab):
 
 
 def test_a_terminal_gets_it_indented(lab):
-    terminal, inside = pty.openpty()
-    assert lab.tool(PROBE, stdout=inside).status == 0
-    text = os.read(terminal, 4096).decode()
-    os.close(terminal), os.close(inside)
+    terminal = Terminal(lab)
+    assert lab.tool(PROBE, stdout=terminal.device).status == 0
+    text = terminal.read_until("\n}") + "\n}"
     assert text.count("\n") > 15 and json.loads(text)["result"] == "TERMINATED"
 
 

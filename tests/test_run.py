@@ -1,10 +1,6 @@
 """`run`: streams, authority, admission, and every ending."""
 
-import fcntl
-import json
 import os
-import pty
-import select
 import signal
 import subprocess
 import termios
@@ -14,8 +10,14 @@ from pathlib import Path
 import pytest
 from intercept import Intercepted, once
 from lab import SYSTEMD, eventually, python, state
+from terminal import Terminal
 
-DAEMON = "os.fork() or (os.setsid(), os.fork() and os._exit(0), ready()); idle()"
+DAEMON = """
+if (middle := os.fork()) == 0:
+    os.setsid()
+    os.fork() and os._exit(0)
+    idle()
+os.waitpid(middle, 0); ready(); idle()"""
 
 
 def status_of(result):
@@ -109,7 +111,7 @@ def test_it_cannot_leave_raise_its_limit_or_signal_its_guards(lab):
 
 
 def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(lab):
-    terminal, inside = pty.openpty()
+    terminal = Terminal(lab)
     code = """
         import fcntl, termios
         print("got", input(), os.getsid(0) == os.getpid(), flush=True)
@@ -122,19 +124,14 @@ def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(la
     # A job-control shell, since the kernel ignores Ctrl-Z for an orphaned process group.
     shell = ["setsid", "--ctty", "--wait", "bash", "-mc", '"$@"; exit $?', "bash"]
     command = ["run", "--user", lab.uid, "--timeout", 4, "--", *python(code)]
-    process = lab.launch(*command, prefix=shell, stdin=inside, stdout=inside, stderr=inside)
-    os.write(terminal, b"hello\n")
-    text = b""
-    while b" type" not in text:
-        assert select.select([terminal], [], [], 60)[0]
-        text += os.read(terminal, 4096)
-    assert b"cannot type" in text
-    os.write(terminal, termios.tcgetattr(inside)[6][termios.VSUSP])
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal.device)
+    process = lab.launch(*command, prefix=shell, **streams)
+    terminal.type("hello\n")
+    text = terminal.read_until(" type")
+    assert text.endswith("cannot")
+    terminal.type(terminal.modes()[6][termios.VSUSP].decode())
     assert process.wait(60) == 124
-    fcntl.fcntl(terminal, fcntl.F_SETFL, os.O_NONBLOCK)
-    receipt = json.loads(b"{" + os.read(terminal, 8192).partition(b"{")[2])
-    os.close(terminal), os.close(inside)
-    assert b"got hello True" in text and receipt["trigger"] == "timeout"
+    assert "got hello True" in text and terminal.receipt()["trigger"] == "timeout"
 
 
 def test_a_daemon_that_it_leaves_is_killed_and_counted(lab):
@@ -203,7 +200,7 @@ def test_a_waiting_supervisor_and_keeper_do_not_poll(lab):
         return [line for text in texts for line in text.splitlines() if "ctxt_switches" in line]
 
     process = lab.running("ready(); idle()", "--timeout", "1h", "--allow-network")
-    eventually(lambda: state(process.pid) == "S")
+    eventually(lambda: state(process.pid) == state(process.keeper.pid) == "S")
     before = switches()
     time.sleep(0.5)
     assert switches() == before

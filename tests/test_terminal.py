@@ -125,6 +125,7 @@ def test_ctrl_c_stops_a_scripts_loop(lab, terminal, flags):
     code = f"signal.signal(signal.SIGINT, lambda *_: os._exit(0)); {IDLE}"
     script = terminal.launch(*run(lab, code, *flags), shell=shell)
     terminal.read_until("ready")
+    eventually(lambda: state(script.pid) == "S")  # until bash waits, SIGINT ends it at once
     terminal.type(CTRL_C)
     assert script.wait(30 * SLOW) == -signal.SIGINT
     assert not (lab.dir / "went-on").exists() and lab.tidy()

@@ -11,6 +11,7 @@ import secrets
 import select
 import shutil
 import signal
+import struct
 import subprocess
 import tempfile
 import textwrap
@@ -112,6 +113,18 @@ class Held:
     def signal(self, number):
         LIBC.syscall(424, self.fd, number, None, 0)
 
+    def reach_deadline(self):
+        """Make a supervisor's timer fire now, as a short --timeout can beat the command's start.
+        False if it has no timer, as when its run is over."""
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{self.pid}/fd"):
+                if (copy := LIBC.syscall(438, self.fd, int(number), 0)) >= 0:  # pidfd_getfd
+                    error = LIBC.timerfd_settime(copy, 0, struct.pack("4l", 0, 0, 0, 1), None)
+                    os.close(copy)
+                    if not error:
+                        return True
+        return False
+
 
 class Result(NamedTuple):
     status: int
@@ -193,7 +206,10 @@ class Lab:
 
         def attempt():
             Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
-            return (process := self.workload(code)).pid == pid and process
+            if (process := self.workload(code)).pid == pid:
+                return process
+            process.kill(), process.wait()  # or a kill in progress would take it for an orphan
+            return None
 
         eventually(lambda: not Path(f"/proc/{pid}").exists())
         return eventually(attempt, 5)  # the number is freed a moment after its /proc entry
