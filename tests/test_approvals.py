@@ -10,6 +10,8 @@ import pytest
 import samples
 from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, assert_proven
+from test_coverage import observer_of
+from test_loads import paused
 from watcher import Watcher
 
 SERVER = f"""{PRELUDE}
@@ -148,11 +150,12 @@ def test_only_that_launch_is_spared(lab):
 @pytest.mark.parametrize("model", ["gguf2", "gguf"])
 def test_an_approved_run_that_loads_another_model_dies(lab, model):
     watcher = Watcher(lab)
-    process = serve(lab)
+    observer, process = observer_of(lab, watcher), serve(lab)
     before = (lab.dir / model).stat()
-    (lab.dir / model).write_bytes(samples.gguf()[:-1] + b"!")
-    os.utime(lab.dir / model, ns=(before.st_atime_ns, before.st_mtime_ns))
-    ask(process, model)
+    with paused(observer):  # or a look at the model that it holds could kill it before it is asked
+        (lab.dir / model).write_bytes(samples.gguf()[:-1] + b"!")
+        os.utime(lab.dir / model, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert ask(process, model) == "ready\n"
     assert_proven(watcher.receipt())
     assert process.held.dead() and lab.result(process).status == 137
 

@@ -11,7 +11,7 @@ import samples
 from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, eventually, remove_cgroup
 from test_coverage import Mounts, observer_of
-from test_loads import OBEY, caught_up, do, puppet, scan, send, spared
+from test_loads import OBEY, caught_up, do, kills_a_load, paused, puppet, scan, send, spared
 from test_stalls import bytes_read
 from watcher import Watcher
 
@@ -57,6 +57,10 @@ def is_approved(lab):
 
 def dies(lab, watcher, process, line):
     send(process, line)
+    return died(lab, watcher, process)
+
+
+def died(lab, watcher, process):
     receipt = watcher.receipt()
     assert (receipt["result"], receipt["evidence"]["pid"]) == ("TERMINATED", process.held.pid)
     assert process.held.dead() and lab.result(process).status == 137
@@ -105,8 +109,10 @@ def test_an_approved_model_on_an_overlay(lab):
     watcher, process = Watcher(lab), serve(lab, model=model)
     do(process, f"open('{model}').close(); load('{model}', mmap.PROT_READ)")
     assert is_approved(lab) and spared(lab, watcher, process)
-    model.write_bytes(samples.gguf()[:-1] + b"!")
-    assert "chat" in dies(lab, watcher, process, f"open('{model}').close()")["why_unapproved"]
+    with paused(observer_of(lab, watcher)):  # or a look at the mapping could kill it first
+        model.write_bytes(samples.gguf()[:-1] + b"!")
+        do(process, f"open('{model}').close()")
+    assert "chat" in died(lab, watcher, process)["why_unapproved"]
 
 
 @pytest.mark.parametrize("openers", ["in turn", "at once"])
@@ -114,6 +120,7 @@ def test_a_touched_model_is_hashed_once(lab, openers):
     os.truncate(lab.dir / "gguf", SIZE)
     watcher, process = Watcher(lab), serve(lab)
     observer = observer_of(lab, watcher)
+    kills_a_load(lab, watcher)  # or each worker's look could read Python's libraries for itself
     (lab.dir / "gguf").touch()
     before = bytes_read(observer)
     if openers == "at once":  # as the workers of one server do

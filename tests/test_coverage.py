@@ -13,7 +13,7 @@ import pytest
 import samples
 from conftest import require
 from intercept import Intercepted, once
-from lab import LIBC, ROOT, eventually
+from lab import LIBC, ROOT, eventually, state
 from test_loads import do, kills_a_load, pause, puppet, send, spared
 from watcher import Watcher
 
@@ -72,12 +72,35 @@ def files(lab):
 def observer_of(lab, watcher):
     """The children that mark filesystems end soon after the start, and the observer is left."""
 
-    def children():
+    def only_child():
         pids = set(map(int, (lab.home / "cgroup.procs").read_text().split()))
-        return pids - {watcher.process.pid}
+        pids.discard(watcher.process.pid)
+        return len(pids) == 1 and pids.pop()
 
-    eventually(lambda: len(children()) == 1)
-    return lab.hold(children().pop())
+    return lab.hold(eventually(only_child))
+
+
+def pause_clear_of(observer, point):
+    """Stop the observer once it has let go of a mount, which it holds while it follows an open."""
+
+    def mount_of(pid, fd):
+        return Path(f"/proc/{pid}/fdinfo/{fd}").read_text().partition("mnt_id:")[2].split()[0]
+
+    def is_still():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+            return all(state(task) == "T" for task in os.listdir(f"/proc/{observer.pid}/task"))
+
+    def is_clear():
+        observer.signal(signal.SIGSTOP)
+        eventually(is_still)
+        held = {mount_of(observer.pid, fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
+        if mount in held:
+            observer.signal(signal.SIGCONT)
+        return mount not in held
+
+    mount = mount_of("self", fd := os.open(point, os.O_PATH))
+    os.close(fd)
+    eventually(is_clear, 2)
 
 
 def covered_by(watcher, point):
@@ -108,7 +131,7 @@ def test_a_bystander_can_unmount_while_its_opens_are_queued(lab, kind):
     if "descriptors" in (covered_by(watcher, point) or ""):
         pytest.skip("this kernel gives no file handles here, as the start line says")
     kills_a_load(lab, watcher, point / "gguf")  # nor is the mount held once a load is dealt with
-    pause(observer := observer_of(lab, watcher))
+    pause_clear_of(observer := observer_of(lab, watcher), point)
     (point / "gguf2").read_bytes()
     assert LIBC.umount2(os.fsencode(point), 0) == 0
     observer.signal(signal.SIGCONT)

@@ -1,5 +1,6 @@
 """What counts as loading a model, which processes then die, and what the reports say of it."""
 
+import contextlib
 import os
 import secrets
 import select
@@ -83,6 +84,13 @@ def pause(held):
     eventually(lambda: state(held.pid) == "T")
 
 
+@contextlib.contextmanager
+def paused(held):
+    pause(held)
+    yield
+    held.signal(signal.SIGCONT)
+
+
 def ollama(lab, build, verb, code, *arguments):
     """A puppet whose first argument is the verb, as Python runs a script of that name."""
     (lab.dir / verb).write_text(f"{PRELUDE}\nload({build!r}); {code}\n{OBEY}")
@@ -142,6 +150,7 @@ def test_a_model_whose_close_is_put_down_to_another_process(lab):
     """As it is to the observer, if the close comes while that reads the descriptor's fdinfo."""
 
     def close_it_last(_):
+        assert process.stdout.readline() == b"ready\n"  # of the open: a pipe takes one reader
         copy = LIBC.syscall(438, process.held.fd, 3, 0)  # pidfd_getfd
         do(process, "f.close()")
         os.close(copy)
@@ -149,7 +158,7 @@ def test_a_model_whose_close_is_put_down_to_another_process(lab):
     process = puppet(lab, "load('llama')")
     hook = once(lambda call: call.path == f"/proc/{process.pid}/fd/3", close_it_last)
     watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
-    do(process, "f = open('gguf')")
+    send(process, "f = open('gguf')")
     assert killed(watcher, process)["model_seen"] == "opened" and hook.fired
 
 

@@ -206,6 +206,7 @@ def test_innocents_are_never_killed(lab, env):
     idle = lab.start([OLLAMA, "serve"], uid=lab.uid, **quiet)
     other = lab.start([*ROWS["llama-server"][1][:-1], "11435"], uid=lab.uid + 1, **quiet)
     time.sleep(3)
+    eventually(lambda: lab.start([OLLAMA, "list"], uid=lab.uid, **quiet).wait(60) == 0)
     for command in commands:
         assert lab.start(command, uid=lab.uid, **quiet).wait(120) == 0, command
     result = lab.tool("scan", "--user", lab.uid, "--state-dir", "state")

@@ -27,6 +27,8 @@ from test_loads import (
 from watcher import Watcher
 
 HOLD = "load('llama'); m = open('gguf'); ready(); idle()"
+# Under a running watch, HOLD could be killed before it has said that it is ready.
+DOOMED = "load('llama'); ready(); m = open('gguf'); idle()"
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +81,7 @@ def test_a_bystanders_open_on_a_slow_mount_delays_no_kill(lab):
 
 def test_a_stalled_argument_is_no_shelter(lab):
     model, watcher = Mounts(lab).fuse().model, Watcher(lab)
-    process = lab.workload("load('llama'); ready(); m = open('gguf'); idle()", model)
+    process = lab.workload(DOOMED, model)
     assert killed(watcher, process)["model_path"] == str(lab.dir / "gguf")
 
 
@@ -128,7 +130,7 @@ def test_with_its_output_full_it_kills_and_ends_on_sigterm(lab):
     _, into = full_pipe(lab)
     watch = lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=into, stderr=into)
     for _ in range(3):
-        assert lab.workload(HOLD).held.dead(10)
+        assert lab.workload(DOOMED).held.dead(10)
     watch.terminate()
     assert watch.wait(10 * SLOW) == 1  # since lines were lost
     assert eventually(lab.tidy)
@@ -139,7 +141,7 @@ def test_a_slow_reader_gets_every_line(lab):
     lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=into)
     processes = []
     for _ in range(2):
-        processes.append(lab.workload(HOLD))
+        processes.append(lab.workload(DOOMED))
         assert processes[-1].held.dead(10)
     text = bytearray()
     os.set_blocking(out, False)
@@ -263,7 +265,7 @@ def test_a_terminal_that_no_one_reads_delays_no_kill(lab):
     lab.undo.callback(os.close, master), lab.undo.callback(os.close, slave)
     watch = lab.launch("watch", "--user", lab.uid, "--state-dir", "state", stdout=slave)
     for _ in range(25):  # a terminal holds about 16 receipts
-        assert lab.workload(HOLD).held.dead(10)
+        assert lab.workload(DOOMED).held.dead(10)
     watch.terminate()
     assert watch.wait(10 * SLOW) == 1
 
@@ -284,9 +286,11 @@ def test_an_orphan_that_one_kill_lost_dies_when_it_loads(lab):
     watcher = Watcher(lab, start=lambda *words: Intercepted(lab, hook, *words).process)
     process = lab.workload("""
         load('llama')
-        if os.fork(): ready(); open('gguf').close(); idle()
+        ready(); input()
+        if os.fork(): open('gguf').close(); idle()
         input(); os.fork() and os._exit(0)
         print(os.getpid(), flush=True); input(); open('gguf').close(); idle()""")
+    process.stdin.write(b"\n")  # from here on the hook may use the process and its pipes
     assert watcher.receipt(30)["pids"] == [orphans[0].pid]
     process.stdin.write(b"\n")
     assert orphans[0].dead(10)
@@ -306,13 +310,15 @@ def test_no_arguments_stall_a_look(lab, words):
 def test_an_interrupted_scan_leaves_no_observer(lab):
     def interrupt(call):
         observers.append(lab.hold(call.pid))
-        tool.held.signal(signal.SIGINT)
-        assert tool.held.dead(10)
+        supervisor = eventually(lambda: tools)[0].held  # a hook can run before the test goes on
+        supervisor.signal(signal.SIGINT)
+        assert supervisor.dead(10)
 
     lab.workload(HOLD)
     observers, hook = [], once(lambda call: call.role == 1 and call.name == "sendmsg", interrupt)
-    tool = Intercepted(lab, hook, "scan", "--user", lab.uid)
-    assert tool.result().status == -signal.SIGINT and observers[0].dead(10)
+    tools = []
+    tools.append(Intercepted(lab, hook, "scan", "--user", lab.uid))
+    assert tools[0].result().status == -signal.SIGINT and observers[0].dead(10)
 
 
 def test_a_file_in_sys_is_not_read(lab):
@@ -327,7 +333,7 @@ def test_a_cgroup_that_is_only_like_a_runs_is_no_shelter_and_no_target(lab, kind
     if kind == "threaded":
         (target / "cgroup.type").write_text("threaded")
     other, watcher = lab.workload("ready(); idle()", cgroup=target, uid=lab.uid + 1), Watcher(lab)
-    process = lab.workload(HOLD, cgroup=target)
+    process = lab.workload(DOOMED, cgroup=target)
     assert_proven(watcher.receipt())
     assert process.held.dead() and other.held.running()
     other.kill()

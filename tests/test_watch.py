@@ -13,7 +13,7 @@ import samples
 from intercept import Intercepted, once
 from lab import LIBC, assert_proven, eventually, python, threads_in
 from test_coverage import observer_of
-from test_loads import pause
+from test_loads import caught_up, do, pause, paused, puppet, seen_opening, send, spared
 from test_scan import stall
 from watcher import Watcher
 
@@ -117,14 +117,14 @@ def test_it_remembers_a_bounded_number_of_models(lab):
     watcher = settled(lab)
     for number in range(256):
         (lab.dir / str(number)).write_bytes(samples.safetensors())
-    code = "open('gguf').close(); [open(str(n)).close() for n in range({})]; ready(); input(); "
-    code += "load('llama'); idle()"
-    forgotten, remembered = (lab.workload(code.format(count)) for count in (256, 255))
-    killed(watcher, lab.workload(LOAD), 60)  # events come in order
+    code = "open('gguf').close(); [open(str(n)).close() for n in range({})]"
+    forgotten, remembered = (puppet(lab, code.format(count)) for count in (256, 255))
     for process in (forgotten, remembered):
-        process.stdin.write(b"\n")
+        caught_up(lab, process)  # only one process's opens are followed in order
+    do(forgotten, "load('llama')")
+    send(remembered, "load('llama')")
     killed(watcher, remembered, 20)
-    assert watcher.stop() == [] and forgotten.held.running()
+    assert spared(lab, watcher, forgotten) and watcher.stop() == []
 
 
 def test_innocents_live(lab):
@@ -220,7 +220,7 @@ def test_a_filesystem_that_is_mounted_later(lab):
     assert LIBC.mount(b"none", os.fsencode(point), b"tmpfs", 0, None) == 0
     lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
     samples.install(point)
-    time.sleep(2)
+    seen_opening(puppet(lab, "pass"), point)
     killed(watcher, lab.workload(LOAD, cwd=point))
 
 
@@ -249,10 +249,10 @@ def test_an_open_that_comes_without_its_pidfd_is_reported(lab):
     used = {int(fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
     free = min(set(range(1024)) - used)  # room for one opener's pidfd, and no more
     limits = resource.prlimit(observer.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, (free + 1, limits[1]))
-    observer.signal(signal.SIGSTOP)
-    (lab.dir / "client").read_bytes(), (lab.dir / "empty").read_bytes()
-    observer.signal(signal.SIGCONT)
+    with paused(observer):
+        resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, (free + 1, limits[1]))
+        for number in range(free + 2):  # too many, even if some of `used` have been closed since
+            (lab.dir / str(number)).touch()
     watcher.note("overflow")
     resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, limits)
     killed(watcher, lab.workload(LOAD))
@@ -263,7 +263,7 @@ def test_without_fanotify_it_sweeps_and_says_so(lab):
     watcher = intercepted(lab, lambda call: call.name == "fanotify_init" and errno.ENOSYS)
     assert watcher.start["observes"].startswith("sweeps only")
     time.sleep(1)
-    killed(watcher, lab.workload("load('llama'); m = open('gguf'); ready(); idle()"))
+    killed(watcher, lab.workload("load('llama'); ready(); m = open('gguf'); idle()"))
 
 
 @pytest.mark.intercepts
