@@ -189,11 +189,12 @@ class _Stat(NamedTuple):
     flags: int
     faults: int
     reaped_faults: int  # of the children that it has waited for
+    threads: int
     started: int  # in clock ticks since boot
     ignored: int  # a mask of signals
 
 
-_STAT_FIELDS = itemgetter(3, 4, 6, 9, 10, 11, 22, 33)  # those above, as proc(5) numbers them
+_STAT_FIELDS = itemgetter(3, 4, 6, 9, 10, 11, 20, 22, 33)  # those above, as proc(5) numbers them
 
 
 def _proc(pid: int, file: str) -> str:
@@ -462,9 +463,11 @@ def _is_delegated(mount: str, name: str) -> bool:
 
 
 def _slice_of(name: str, manager: str) -> str:
-    """The deepest of a manager's slices that this cgroup is in, or else the manager's own."""
-    slices = re.match(rf"{re.escape(manager)}(/[^/]+\.slice(?=/))*", name)
-    return slices[0] if slices else manager  # an ssh login is outside its user's manager
+    """The deepest of a manager's slices that this cgroup is in, or else the manager's default."""
+    slices = re.match(rf"{re.escape(manager)}(/[^/]+\.slice(?=/))+", name)
+    if slices:
+        return slices[0]
+    return f"{manager}/app.slice" if manager else "/system.slice"  # as for a user's ssh login
 
 
 def _find_host(limit_tasks: bool = False) -> _Host:
@@ -759,10 +762,9 @@ def _start_scope(host: _Host, unit: str, pids: list[int], limits: Sequence[str])
         "DelegateControllers as 1 pids",
         "CollectMode s inactive-or-failed",
         "TimeoutStopUSec t 2000000",
+        f"Slice s {os.path.basename(host.home)}",
         *limits,
     ]
-    if host.home.endswith(".slice"):
-        settings.append(f"Slice s {os.path.basename(host.home)}")
     call = f"""{_busctl()} --address=unix:path={host.bus} call org.freedesktop.systemd1
         /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
         ssa(sv)a(sa(sv)) {unit} fail {len(settings)} {" ".join(settings)} 0"""
@@ -884,7 +886,13 @@ def _stop(processes: Iterable[_Process]) -> None:
         process.signal(signal.SIGSTOP)
 
 
-def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: float) -> _Proof:
+def _kill(
+    cgroup: _Cgroup,
+    held: Collection[_Process],
+    keeper: _Keeper,
+    began: float,
+    wake_wrappers: Callable[[], None] = lambda: None,
+) -> _Proof:
     """Kill a cgroup and the held processes, wherever those are, and look at what is left."""
 
     def strike() -> bool:
@@ -893,6 +901,7 @@ def _kill(cgroup: _Cgroup, held: Collection[_Process], keeper: _Keeper, began: f
         cgroup.kill()
         for process in held:
             process.signal(signal.SIGKILL)
+        wake_wrappers()  # a PID namespace's init cannot exit until all in there are reaped
         return _wait(lambda: not cgroup.populated(), 0.25)  # and then strike again
 
     empty = _wait(strike)
@@ -1405,7 +1414,7 @@ def _has_exited(pid: int) -> bool:
 
 def _living(table: Mapping[int, _Stat], pids: Iterable[int]) -> list[int]:
     """A process shows as a zombie as soon as its main thread has exited."""
-    return [pid for pid in pids if table[pid].state != "Z" or not _has_exited(pid)]
+    return [pid for pid in pids if table[pid].state != "Z" or table[pid].threads > 1]
 
 
 def _run_of(pid: int) -> Optional[str]:
@@ -1463,6 +1472,8 @@ def _choose_cgroup(undo: ExitStack, host: _Host, name: str) -> _Cgroup:
         raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
     if _contains(cgroup, os.getpid()):
         raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
+    if f"{host.home}/".startswith(f"{name}/"):
+        raise Refused("this tool's keeper would go in there; name what is below", "contains_self")
     sees_all = os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
     # A process that our PID namespace cannot see is listed as 0.
     if _contains(cgroup, 1) or (not sees_all and 0 in cgroup.members().pids):
@@ -1579,9 +1590,12 @@ def _uids(pids: Iterable[int]) -> set[int]:
     found = set()
     for pid in pids:
         try:
-            found.add(os.stat(f"/proc/{pid}/stat").st_uid)  # root's once a uid or power has changed
+            uid = os.stat(f"/proc/{pid}/stat").st_uid  # root's once a uid or power has changed
+            if uid == 0 or int(_status(pid, "CapPrm")[0], 16):  # as in a user namespace
+                return {0}
         except (FileNotFoundError, ProcessLookupError):
-            found.add(0)
+            return {0}
+        found.add(uid)
     return found
 
 
@@ -1599,6 +1613,7 @@ class _Lookout:
 
     def __init__(self, tops: Iterable[_Process]) -> None:
         table = _table(list(_pids()))
+        table.update(_table(set(_pids()) - table.keys()))  # born before their parents were read
         living = [top.pid for top in tops if not top.exited()]
         if not living:
             raise Refused("the target has just ended; look for its orphans", "no_such_process")
@@ -1649,60 +1664,73 @@ class _Lookout:
         """Whether no process of the tree was born or has ended, or can have forked unseen."""
         if self.seen != self.first or self.traceless:
             return False
-        then = {pid: self.before[pid] for pid in self.first if self.before[pid].state != "Z"}
+        then = {pid: self.before[pid] for pid in _living(self.before, self.first)}
         now = _table(then.keys() & held)
         return all(pid in now and _faults(now[pid]) == _faults(then[pid]) for pid in then)
-
-    def may_be_an_orphan(self, pid: int, settled: set[int], foreign: set[int]) -> Optional[bool]:
-        """Whether a process that was born since the first listing could be the tree's.
-        None says that this look cannot tell."""
-        with suppress(ProcessLookupError):
-            entry = _stat(pid)
-            if entry.session in foreign or entry.parent == 0:
-                return False
-            if entry.parent not in settled:  # that may be the orphan, and end before it is read
-                return None
-            adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
-            uids = set(map(int, _status(pid, "Uid")))
-            return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
-        return None
-
-    def newborn_orphans(self, settled: set[int], foreign_sessions: set[int]) -> set[int]:
-        """One that keeps forking and exiting may be gone when it is read, so then look again.
-        If no look is clean, the last pids that were missed stand for it."""
-        for _ in range(_LOOKS):
-            alive: set[int] = set()
-            missed: set[int] = set()
-            for pid in _pids():
-                if pid in settled:
-                    continue
-                verdict = self.may_be_an_orphan(pid, settled, foreign_sessions)
-                if verdict is None:
-                    missed.add(pid)
-                    continue
-                settled.add(pid)
-                if verdict:
-                    (missed if _has_exited(pid) else alive).add(pid)
-            if alive or not missed:
-                return alive
-        return missed
 
     def strays(self, held: set[int]) -> frozenset[int]:
         """Once the tree is still, the processes outside it that were or may have been in it."""
         in_both = self.before.keys() & self.latest.keys()
         old = {pid for pid in in_both if self.before[pid].started == self.latest[pid].started}
         lost = {pid for pid in old & self.first if not _has_exited(pid)}
-        # A session is either inherited or new, and its id is not reused while it has a process.
-        same_session = [pid for pid in old if self.before[pid].session == self.latest[pid].session]
-        sessions = {self.before[pid].session for pid in same_session}
-        foreign_sessions = sessions - {self.before[pid].session for pid in self.first}
-        settled = held | old
-        if len(self.first - held) == 1:  # whoever has that one's pid is too young to be its child
-            settled |= self.first
-        orphans = self.newborn_orphans(settled, foreign_sessions)
-        if orphans and self.was_idle(held):
+        search = _OrphanSearch(self, held, old)
+        orphans = search.run()
+        if orphans and not search.met_a_child and self.was_idle(held):
             return frozenset(lost)
         return frozenset(lost | orphans)
+
+
+class _OrphanSearch:
+    """Goes through the processes that were born since a tree's first listing, and are not held."""
+
+    def __init__(self, lookout: _Lookout, held: set[int], old: set[int]) -> None:
+        before, latest = lookout.before, lookout.latest
+        self.held = held
+        self.adopters = lookout.adopters
+        self.uids = lookout.uids
+        # A session is either inherited or new, and its id is not reused while it has a process.
+        lasting = {before[pid].session for pid in old if before[pid].session == latest[pid].session}
+        self.foreign_sessions = lasting - {before[pid].session for pid in lookout.first}
+        self.settled = held | old
+        if len(lookout.first - held) == 1:  # whoever has its pid is too young to be its child
+            self.settled |= lookout.first
+        self.met_a_child = False  # of a held process, so the tree was not idle
+
+    def suspects(self, pid: int) -> Optional[bool]:
+        """Whether a process could be the tree's. None says that this look cannot tell."""
+        with suppress(ProcessLookupError):
+            entry = _stat(pid)
+            if entry.parent in self.held:  # a chain of forks can outrun every listing
+                self.met_a_child = True
+                return True
+            if entry.session in self.foreign_sessions or entry.parent == 0:
+                return False
+            if entry.parent not in self.settled:  # that may be the orphan, and end unread
+                return None
+            adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
+            uids = set(map(int, _status(pid, "Uid")))
+            return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
+        return None
+
+    def run(self) -> set[int]:
+        """One that keeps forking and exiting may be gone when it is read, so then look again.
+        If no look is clean, the last pids that were missed stand for it."""
+        for _ in range(_LOOKS):
+            alive: set[int] = set()
+            missed: set[int] = set()
+            for pid in _pids():
+                if pid in self.settled:
+                    continue
+                verdict = self.suspects(pid)
+                if verdict is None:
+                    missed.add(pid)
+                    continue
+                self.settled.add(pid)
+                if verdict:
+                    (missed if _has_exited(pid) else alive).add(pid)
+            if alive or not missed:
+                return alive
+        return missed
 
 
 def _marks(folder: str) -> list[bytes]:
@@ -1845,7 +1873,8 @@ class _Capture:
         names = [cgroup.name for cgroup in (scope.target, *self.sources)]
         self.attempt.census = _census(self.host, alive, *names)
         strays = self.lookout.strays(alive) if self.lookout else frozenset()
-        proof = _kill(scope.target, self.held.values(), scope.keeper, self.began)
+        held = self.held.values()
+        proof = _kill(scope.target, held, scope.keeper, self.began, self.wake_wrappers)
         return proof._replace(strays=strays)
 
     def abandon(self) -> None:
@@ -2911,19 +2940,23 @@ def _shares_device(pid: int, fd: str, fdinfo: str, file: os.stat_result) -> bool
         raise
 
 
-def _open_modes(pid: int, file: os.stat_result) -> Iterator[int]:
-    """The access mode of each descriptor that a process has on a file. fdinfo gives the inode
-    without asking its filesystem, so no other file can hang this."""
+def _open_mode(pid: int, fd: str, file: os.stat_result) -> Optional[int]:
+    """A descriptor's access mode, if it is on this file. fdinfo gives the mode and the inode of one
+    moment, and does not ask the filesystem, so no other file can hang this."""
+    try:
+        info = _read(f"/proc/{pid}/fdinfo/{fd}")
+    except FileNotFoundError:  # it is closed
+        return None
+    flags = int(_status_field(info, "flags")[0], 8)
+    same_number = _status_field(info, "ino") == [str(file.st_ino)]
+    if same_number and not flags & os.O_PATH and _shares_device(pid, fd, info, file):
+        return flags & os.O_ACCMODE
+    return None
+
+
+def _open_modes(pid: int, file: os.stat_result) -> Iterator[Optional[int]]:
     with suppress(FileNotFoundError):  # the process has ended
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            try:
-                info = _read(f"/proc/{pid}/fdinfo/{fd}")
-            except FileNotFoundError:  # it is closed
-                continue
-            flags = int(_status_field(info, "flags")[0], 8)
-            same_number = _status_field(info, "ino") == [str(file.st_ino)]
-            if same_number and not flags & os.O_PATH and _shares_device(pid, fd, info, file):
-                yield flags & os.O_ACCMODE
+        yield from (_open_mode(pid, fd, file) for fd in os.listdir(f"/proc/{pid}/fd"))
 
 
 class _Memo:
@@ -2978,16 +3011,26 @@ class _Reader:
                 raise ProcessLookupError(errno.ESRCH, "it shows no memory")
         found = set()
         for file, path in _mapped(task, maps, only_code=True).items():
-            if file not in memo.libraries:
-                try:
-                    builds = self.watched(file, _examine, path, _known_runtimes)
-                    memo.libraries[file] = builds or set()
-                except (FileNotFoundError, ProcessLookupError):
-                    raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
-                except OSError as error:
-                    self.problems.append(_brief(error))
-            found |= memo.libraries.get(file, set())
+            known = memo.libraries.get(file)
+            found |= self.library(file, path, memo) if known is None else known
         return found
+
+    def library(self, file: str, path: str, memo: _Memo) -> set[str]:
+        """The runtimes in one mapping. It speaks for others only if it is still of that file."""
+
+        def parse(fd: int) -> set[str]:
+            builds: set[str] = _known_runtimes(fd)
+            if str(os.fstat(fd).st_ino) == file.split()[1]:
+                memo.libraries[file] = builds
+            return builds
+
+        try:
+            return self.watched(file, _examine, path, parse) or set()
+        except (FileNotFoundError, ProcessLookupError):
+            raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
+        except OSError as error:
+            self.problems.append(_brief(error))
+            return set()
 
     def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
         """Whether a named model is newer than the command line, and is what that command made."""
@@ -3001,7 +3044,7 @@ class _Reader:
             return False
         if "pytorch" in runtimes:
             return True
-        if any(mode != os.O_RDONLY for mode in _open_modes(task, model.info)):
+        if any(mode not in (None, os.O_RDONLY) for mode in _open_modes(task, model.info)):
             return True
         # An inference server's model is more likely just touched, as `ollama create` does.
         output = int(_status_field(self.text(task, f"task/{task}/io"), "wchar")[0])
@@ -3029,9 +3072,11 @@ class _Reader:
     def models(self, pid: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
         """The models that a process has mapped, names in its arguments, or has open for reading."""
 
-        def if_only_read(path: str) -> Any:
+        def if_only_read(path: str, fd: str) -> Any:
             access = os.lstat(path).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # as it was opened
-            return _examine(path, parse) if access == stat.S_IRUSR else None
+            model = _examine(path, parse) if access == stat.S_IRUSR else None
+            # The number may have been reused meanwhile, for a model that is being saved.
+            return model if model and _open_mode(task, fd, model.info) == os.O_RDONLY else None
 
         def if_still_mapped(file: str, path: str) -> Any:
             try:
@@ -3050,7 +3095,7 @@ class _Reader:
             yield model._replace(seen="argument")
         for fd in os.listdir(f"/proc/{task}/fd"):
             path = f"/proc/{task}/fd/{fd}"
-            model = self.tolerant(path, if_only_read, path)
+            model = self.tolerant(path, if_only_read, path, fd)
             if model:
                 yield model._replace(seen="open")
         if _stat(task).flags & _PF_EXITING:  # then what looked absent may only have been hidden

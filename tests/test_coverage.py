@@ -14,7 +14,7 @@ import samples
 from conftest import require
 from intercept import Intercepted, once
 from lab import LIBC, ROOT, eventually, state
-from test_loads import do, kills_a_load, pause, puppet, send, spared
+from test_loads import do, kills_a_load, pause, puppet, scan, send, spared
 from watcher import Watcher
 
 CLONE_FS, CLONE_NEWNS, MNT_DETACH = 0x200, 0x20000, 2
@@ -242,3 +242,17 @@ def test_a_closed_file_with_a_models_inode_number_is_not_that_model(lab):
     send(process, f"m = open('{model}', 'ab')")
     eventually(lambda: closed)
     assert process.stdout.readline() == b"ready\n" and spared(lab, watcher, process)
+
+
+@pytest.mark.parametrize("layer", ["lower", "copied up", "upper"])
+def test_a_scan_finds_a_model_that_is_open_on_an_overlay(lab, layer):
+    """There, fdinfo and stat have separate sources for an inode's number."""
+    mounts = Mounts(lab)
+    samples.install(lower := mounts.mount("lower", "tmpfs"))
+    model = mounts.overlay(lower) / "gguf"
+    if layer == "upper":
+        model.unlink()
+    if layer != "lower":
+        model.write_bytes(samples.gguf())
+    puppet(lab, f"load('llama'); m = open('{model}')")
+    assert [match["model_seen"] for match in scan(lab).receipt["matches"]] == ["open"]

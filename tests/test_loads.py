@@ -186,6 +186,38 @@ def test_a_process_that_has_been_killed_is_not_called_uninspected(lab):
     assert asked and not watcher.notes
 
 
+@pytest.mark.intercepts
+def test_a_descriptor_that_is_reused_to_write_a_model(lab):
+    process = puppet(lab, "load('torch'); f = open('empty')")
+    line = f"f.close(); f = open('out/model', 'wb', 0); f.write({samples.safetensors()})"
+    hook = once(
+        lambda call: (call.name, call.path) == ("openat", f"/proc/{process.pid}/fd/3"),
+        lambda _: do(process, line),
+    )
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    assert hook.fired and result.receipt["result"] == "CLEAR"
+
+
+@pytest.mark.intercepts
+def test_a_mapping_that_is_replaced_under_a_look_is_not_blamed_on_others(lab):
+    """They map the file that the first one had at that address."""
+    code = """
+libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
+def place(name, at=None):
+    with open(name) as file:
+        flags = mmap.MAP_PRIVATE | (0x10 if at else 0)  # MAP_FIXED
+        return libc.mmap(ctypes.c_void_p(at), 4096, 5, flags, file.fileno(), None)
+at = place('client')"""
+    first, second = sorted((puppet(lab, code) for _ in range(2)), key=lambda each: each.pid)
+    do(second, "m = open('gguf')")
+    send(first, "print(f'/proc/{os.getpid()}/map_files/{at:x}-{at + 4096:x}')")
+    mapping = first.stdout.readline().decode().strip()
+    assert first.stdout.readline() == b"ready\n"
+    hook = once(lambda call: call.path == mapping, lambda _: do(first, "place('llama', at)"))
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    assert hook.fired and result.receipt["result"] == "CLEAR"
+
+
 def test_a_damaged_library_is_no_runtime(lab):
     damaged = bytearray(samples.elf(["hello"]))
     damaged[272] = 0  # the hash table's count of buckets

@@ -83,6 +83,14 @@ def test_kill_without_root_reaches_only_what_is_delegated(lab, login):
         assert outside.held.running()
 
 
+def test_a_slice_that_would_hold_the_kills_own_scope_is_refused(lab, login):
+    held = pair_in(lab, cgroup := service(lab, manager=USER))
+    for flags in (["--dry-run"], []):
+        result = lab.tool("kill", "--cgroup", os.path.dirname(cgroup), *flags, **login)
+        result.failed(3, "contains_self")
+    assert all(each.running() for each in held)
+
+
 def test_run_without_root(lab, login, network):
     result = lab.tool("run", "--tasks", 1, "--", "sh", "-c", "id -u; true & wait", **login)
     receipt = result.proven("EXITED", 2)

@@ -103,6 +103,7 @@ MUTANTS = {
         ("if section and found ==", "if found =="),
         ("profile.model_format != model.format or ", ""),
         ("only_code=True", "only_code=False"),
+        ("if str(os.fstat(fd).st_ino) == file.split()[1]:", "if True:"),
     ],
     23: [
         ("if offset + size <= self.size else", "if True else"),
@@ -148,6 +149,7 @@ MUTANTS = {
     ],
     32: [
         ("self.wrappers.wake()", "pass"),
+        ("wake_wrappers()  #", "pass  #"),
         ('_stat(parent).state != "T" and ', ""),
         ('if _stat(process.pid).state == "T":', "if True:"),
         ("self.wrappers.note_above(pid, members)", "pass"),
@@ -156,10 +158,15 @@ MUTANTS = {
         ("    if proof.strays:", "    if False:"),
         (" and _faults(now[pid]) == _faults(then[pid])", ""),
         (" or self.traceless:", ":"),
+        ("if uid == 0 or int(", "if uid == 0 or False and int("),
+        ("if len(lookout.first - held) == 1:", "if True:"),
+        ("if entry.parent not in self.settled:", "if False:"),
+        ("if entry.parent in self.held:", "if False:"),
+        (" and not search.met_a_child", ""),
+        (" or table[pid].threads > 1", ""),
+        ("table.update(_table(set(_pids()) - table.keys()))", "pass"),
         ('os.stat(f"/proc/{pid}/stat").st_uid', "_uid(pid)"),
-        ("if len(self.first - held) == 1:", "if True:"),
-        ("if entry.parent not in settled:", "if False:"),
-        ("settled = held | old", "settled = held | self.before.keys()"),
+        ("settled = held | old", "settled = held | before.keys()"),
     ],
     34: [
         (
@@ -204,7 +211,7 @@ MUTANTS = {
             "    except _Damaged:\n        return set()",
             '    except _Damaged:\n        return {"llama"}',
         ),
-        ("if access == stat.S_IRUSR else None", "if True else None"),
+        (" and _open_mode(task, fd, model.info) == os.O_RDONLY", ""),
         ("if was_closed or ", "if True or "),
         ('bool(re.search(row, _proc(pid, "mountinfo")))', "True"),
     ],
