@@ -59,7 +59,8 @@ def test_the_root_cgroup(lab):
 
 def test_a_cgroup_that_holds_the_tool(lab):
     for path in (lab.home, lab.cgroup):
-        lab.tool("kill", "--cgroup", path).failed(3, "contains_self")
+        receipt = lab.tool("kill", "--cgroup", path).failed(3, "contains_self")
+        assert receipt["reason"].startswith("this tool is in that cgroup")  # and not its keeper
 
 
 def test_a_cgroup_with_processes_out_of_sight(lab):
