@@ -56,7 +56,7 @@ import struct
 import termios
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
@@ -3997,6 +3997,7 @@ class _Listener:
         self.mounts: list[_Mount] = []
         self.fallbacks: list[int] = []  # the groups that report descriptors
         self.unmarkable: set[_Mount] = set()
+        self.openings: deque[tuple[_Life, int, int]] = deque(maxlen=_REMEMBERED_FILES)  # of models
         self.timers: dict[int, threading.Timer] = {}
         self.lost = False  # events, since the last sweep
         self.stale = False  # a filesystem has been covered since the last sweep
@@ -4028,7 +4029,7 @@ class _Listener:
     def read_handles(self, group: int) -> None:
         lanes: dict[int, list[_Task]] = {}
         for life, event in self.each_in_scope(_events(group, 1 << 15)):
-            opened = (life, event.file, bool(event.mask & _FAN_CLOSE_NOWRITE))
+            opened = (life, event.file, event.mask)
             lanes.setdefault(life.pid, []).append(_Task(self.follow_handle, opened, life.pid))
         for pid, tasks in lanes.items():
             if len(self.crew.lanes.get(pid, ())) > _QUEUED_OPENS:
@@ -4056,25 +4057,25 @@ class _Listener:
                 break
         return path
 
-    def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, bool]) -> None:
-        life, file, was_closed = opened
+    def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, int]) -> None:
+        life, file, mask = opened
 
         def follow() -> None:
             with ExitStack() as undo:
                 path = self.open_handle(undo, file)
                 if path:
-                    _examine(path, functools.partial(self.note, life, was_closed))
+                    _examine(path, functools.partial(self.note, life, mask))
 
         with suppress(ProcessLookupError):
             reader.watched(f"{life.pid} {file.hex()}", follow)
 
-    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, FileIO, bool]) -> None:
-        life, file, was_closed = opened
+    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, FileIO, int]) -> None:
+        life, file, mask = opened
 
         def follow() -> None:
             with suppress(ProcessLookupError), file:
                 if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    self.note(life, was_closed, file.fileno())
+                    self.note(life, mask, file.fileno())
 
         if not file.closed:  # as it is if the task was repeated, and then its first try came back
             reader.watched(str(id(file)), follow)
@@ -4088,7 +4089,7 @@ class _Listener:
             if not lives or event.fd < 0:
                 _LIBC.close(event.fd)
                 return
-            opened = (lives[0], FileIO(event.fd), bool(event.mask & _FAN_CLOSE_NOWRITE))
+            opened = (lives[0], FileIO(event.fd), event.mask)
             self.crew.submit(event.pid, [_Task(self.follow_descriptor, opened, event.pid)])
 
         while _marked_devices(group):
@@ -4102,13 +4103,23 @@ class _Listener:
         self.fallbacks.remove(group)
         os.close(group)
 
-    def note(self, life: _Life, was_closed: bool, fd: int) -> None:
-        """An open does not say whether it was for reading. The close does, and until then /proc."""
+    def has_read(self, life: _Life, mask: int, file: os.stat_result) -> bool:
+        """An open does not say whether it was for reading. The close does, and until then /proc.
+        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
+        opening = (life, file.st_dev, file.st_ino)
+        if mask & _FAN_OPEN:
+            self.openings.append(opening)
+        elif opening not in self.openings:
+            return False
+        return bool(mask & _FAN_CLOSE_NOWRITE) or os.O_RDONLY in _open_modes(life.pid, file)
+
+    def note(self, life: _Life, mask: int, fd: int) -> None:
+        """Remember a model that a process has read, and look at the process."""
         observer = self.observer
         model = observer.read_model(lambda: observer.permit(life.pid), fd)
         if model:
             known = dict(observer.opened.get(life, {}))  # a copy, as a sweep may be reading it
-            if was_closed or os.O_RDONLY in _open_modes(life.pid, os.fstat(fd)):
+            if self.has_read(life, mask, model.info):
                 known[model.identity] = model
             observer.opened[life] = dict(list(known.items())[-_REMEMBERED_MODELS:])
         if model or (life in observer.opened and _known_runtimes(fd)):

@@ -161,13 +161,16 @@ def test_an_orphan_that_is_read_before_its_parent_which_then_ends(lab):
 
 
 @pytest.mark.intercepts
-def test_an_orphan_under_a_uid_that_its_parent_had_saved(lab):
+@pytest.mark.parametrize("saved", ["root", "another user"])
+def test_an_orphan_under_a_uid_that_its_parent_had_saved(lab, saved):
     def bear_and_leave(_):
         parent.signal(signal.SIGUSR1)
         born.append(lab.hold(int(process.stdout.readline())))
         assert parent.dead(30)
 
-    code, deed = f"os.seteuid({lab.uid})\n{LINE}", "os.seteuid(0); bear(); leave()"
+    uid = 0 if saved == "root" else lab.uid + 1
+    code = f"os.setresuid({uid}, {lab.uid}, {uid})\n{LINE}"
+    deed = f"os.seteuid({uid}); bear(); leave()"
     born, process = [], lab.workload(code, 2, deed, uid=0, start_new_session=True)
     top, parent = (lab.hold(int(process.stdout.readline())) for _ in range(2))
     result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)

@@ -226,6 +226,10 @@ def marks(watcher, point):
 
 @pytest.mark.intercepts
 def test_a_closed_file_with_a_models_inode_number_is_not_that_model(lab):
+    def close(_):
+        assert process.stdout.readline() == b"ready\n"  # of the open: a pipe takes one reader
+        closed.append(do(process, "f.close()"))
+
     mounts = Mounts(lab)
     model, other = (mounts.mount(name, "tmpfs") / "file" for name in ("here", "there"))
     for path, content in ((model, samples.gguf()), (other, b"text")):
@@ -234,14 +238,11 @@ def test_a_closed_file_with_a_models_inode_number_is_not_that_model(lab):
     assert model.stat().st_ino == other.stat().st_ino
     process = puppet(lab, f"load('llama'); f = open('{other}')")
     descriptor, closed, watcher = f"/proc/{process.pid}/fd/3", [], None
-    hook = once(
-        lambda call: watcher and call.path == descriptor,
-        lambda _: closed.append(do(process, "f.close()")),
-    )
+    hook = once(lambda call: watcher and call.path == descriptor, close)
     watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
     send(process, f"m = open('{model}', 'ab')")
     eventually(lambda: closed)
-    assert process.stdout.readline() == b"ready\n" and spared(lab, watcher, process)
+    assert spared(lab, watcher, process)
 
 
 @pytest.mark.parametrize("layer", ["lower", "copied up", "upper"])

@@ -10,7 +10,17 @@ import subprocess
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import LIBC, PRELUDE, PYTHON, assert_proven, eventually, mount_point, state, threads_in
+from lab import (
+    LIBC,
+    PRELUDE,
+    PYTHON,
+    assert_proven,
+    eventually,
+    mount_point,
+    python,
+    state,
+    threads_in,
+)
 from watcher import Watcher
 
 OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
@@ -160,6 +170,19 @@ def test_a_model_whose_close_is_put_down_to_another_process(lab):
     watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
     send(process, "f = open('gguf')")
     assert killed(watcher, process)["model_seen"] == "opened" and hook.fired
+
+
+def test_a_child_that_drops_an_inherited_model_as_it_execs_has_not_loaded_it(lab):
+    """As Ollama's probe for GPUs does, if it is started while the server lists its models."""
+    watcher = Watcher(lab)
+    runner = python(f"load('ollama'); load('ggml')\n{OBEY}")
+    code = f"""
+model, (closed, tell) = open('gguf'), os.pipe()
+if os.fork():
+    model.close(); os.write(tell, b'.'); idle()
+os.read(closed, 1); os.execv(sys.executable, {runner})"""
+    server = lab.workload(code)
+    assert spared(lab, watcher, server) and len(lab.hold_all()) == 2
 
 
 @pytest.mark.intercepts
