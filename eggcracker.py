@@ -3887,6 +3887,8 @@ class _Observer:
         kin = runtimes
         if match:
             runtimes = match.profile.runtimes
+            if not runtimes <= reader.runtimes(pid, memo):  # the model is a later program's
+                raise ProcessLookupError(errno.ESRCH, "its mappings keep changing")
             kin = {*runtimes, *match.profile.servers}
             found.update(match.facts(pid))
         unapproved = bool(match and match.why_unapproved)

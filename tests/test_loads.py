@@ -241,6 +241,18 @@ at = place('client')"""
     assert hook.fired and result.receipt["result"] == "CLEAR"
 
 
+@pytest.mark.intercepts
+def test_the_runtime_before_an_exec_and_the_model_after_it_are_no_match(lab):
+    """As when a trainer's child becomes `cp`, to back up a checkpoint."""
+    process = puppet(lab, "load('torch')")
+    line = f"os.execv(sys.executable, {python(OBEY, 'tensors')})"
+    hook = once(
+        lambda call: call.path == f"/proc/{process.pid}/cmdline", lambda _: do(process, line)
+    )
+    result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
+    assert hook.fired and (result.receipt["result"], result.receipt["partial"]) == ("CLEAR", [])
+
+
 def test_a_damaged_library_is_no_runtime(lab):
     damaged = bytearray(samples.elf(["hello"]))
     damaged[272] = 0  # the hash table's count of buckets

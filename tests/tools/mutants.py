@@ -99,6 +99,7 @@ MUTANTS = {
         ("(is_report or solicits)", "False"),
     ],
     22: [
+        ("if not runtimes <= reader.runtimes(pid, memo):", "if False:"),
         ("0 < tensors <", "0 <= tensors <"),
         ("if section and found ==", "if found =="),
         ("profile.model_format != model.format or ", ""),
