@@ -7,14 +7,29 @@ PY := .venv/bin/python
 export PYTHONDONTWRITEBYTECODE := 1
 TOOLS := PYTHONPATH=tests/support
 
-.PHONY: test test-vm test-guest test-hosts test-runtimes test-faults test-mutants lint bench \
-	bench-vm qualify qualify-vm cut install uninstall
+.PHONY: test test-vm test-guest test-hosts test-runtimes test-sweeps test-faults test-packaging \
+	test-mutants lint bench bench-vm qualify qualify-vm cut install uninstall
+
+# The folders run side by side, but not under systemd: there a test cannot tell whose a scope is.
+FOLDERS := $(addprefix tests/,watch run kill approvals library probe)
+JOBS ?= $(if $(wildcard /run/systemd/system),1,6)
+.PHONY: $(FOLDERS)
 
 test: need-pytest
-	$(PY) -m pytest -m 'not systemd and not runtimes' $(ARGS)
+	@$(MAKE) --no-print-directory --keep-going --output-sync --jobs=$(JOBS) $(FOLDERS)
+
+# Status 5 says that ARGS chose no test in this folder.
+$(FOLDERS): need-pytest
+	$(PY) -m pytest -q -m 'not (systemd or runtimes or packaging)' $@ $(ARGS) || [ $$? = 5 ]
+
+test-sweeps: need-pytest
+	$(PY) -m pytest tests/sweeps $(ARGS)
 
 test-faults: need-pytest
-	FAULTS=all $(PY) -m pytest -m faults $(ARGS)
+	FAULTS=all $(PY) -m pytest tests/sweeps/test_faults.py $(ARGS)
+
+test-packaging: need-pytest
+	$(PY) -m pytest -m packaging $(ARGS)
 
 test-mutants: need-pytest
 	$(TOOLS) $(PY) tests/tools/mutants.py $(ARGS)
@@ -41,11 +56,11 @@ IMAGE = $(CACHE)/vm/debian-$(DEBIAN).img
 GUEST = TIMEOUT=3600 tests/tools/vm.sh run $(CACHE)/vm .
 
 test-vm: $(IMAGE)
-	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'not (runtimes or faults or packaging)' $(ARGS)\""
+	$(GUEST) "CI=$(CI) make test ARGS=\"$(ARGS)\""
 
 # Only what needs systemd or an old kernel.
 test-guest: $(IMAGE)
-	$(GUEST) "CI=$(CI) make test ARGS=\"-m 'systemd or old_kernel' $(ARGS)\""
+	$(GUEST) "CI=$(CI) python3 -B -m pytest -m 'systemd or old_kernel' $(ARGS)"
 
 test-hosts:
 	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.1

@@ -4,16 +4,10 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("lab")
+pytest.register_assert_rewrite("lab", "puppets")
 
-from lab import GUEST, ROOT, Lab, eventually, mount_point  # noqa: E402
+from lab import GUEST, ROOT, Lab, eventually, mount_point, require  # noqa: E402
 from network import private_network  # noqa: E402
-
-
-def require(condition, reason):
-    """Skip where a test cannot run, except in CI, where that would hide it."""
-    if not condition:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def pytest_runtest_setup(item):

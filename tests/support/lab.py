@@ -44,6 +44,14 @@ def load(path, prot=mmap.PROT_READ | mmap.PROT_EXEC, kept=[]):
 """
 
 
+def require(condition, reason):
+    """Skip where a test cannot run, except in CI, where that would hide it."""
+    if not condition:
+        import pytest  # the benchmark uses this module without it
+
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def mount_point(controller=None):
     for line in Path("/proc/self/mounts").read_text().splitlines():
         _, point, kind, options, *_ = line.split()

@@ -117,6 +117,6 @@ def test_the_manual_has_every_reason_code_receipt_key_and_option():
 
 
 def test_each_invariant_names_real_tests():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
     names = re.findall(r"`(test_\w+)`", SPEC)
     assert names and not [name for name in names if f"def {name}(" not in tests]

@@ -7,9 +7,8 @@ import socket
 import subprocess
 
 import pytest
-from conftest import require
 from intercept import Intercepted, once
-from lab import PROBE, ROOT, SCRIPT, SYSTEMD, TOOL, state
+from lab import PROBE, ROOT, SCRIPT, SYSTEMD, TOOL, require, state
 from terminal import Terminal
 
 KEYS = """schema mode time source_sha256 source_commit trigger target_processes authority result

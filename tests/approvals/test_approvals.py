@@ -10,8 +10,7 @@ import pytest
 import samples
 from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, assert_proven
-from test_coverage import observer_of
-from test_loads import paused
+from puppets import observer_of, paused
 from watcher import Watcher
 
 SERVER = f"""{PRELUDE}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import samples
 from lab import ROOT, SCRIPT
-from test_systemd import TESTER, pair_in, systemctl
+from units import TESTER, pair_in, systemctl
 
 pytestmark = pytest.mark.systemd
 HERE = Path("/srv/project")  # not in /tmp, which an example hides

@@ -49,7 +49,7 @@ def test_no_controller_means_no_run(lab):
 
 def test_rlimit_nproc_is_inherited_and_must_have_room(lab):
     total = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
-    limit = total + 500
+    limit = total + 5000  # other tests run meanwhile
     prefix = ["prlimit", f"--nproc={limit}:"]
     assert lab.run("--tasks", 5, "--", "bash", "-c", "ulimit -u", prefix=prefix).out == f"{limit}\n"
     result = lab.run("--tasks", limit - 10, "--journal", "journal", "--", "true", prefix=prefix)

@@ -3,22 +3,18 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import samples
-from conftest import require
 from intercept import Intercepted, once
-from lab import LIBC, ROOT, eventually, state
+from lab import eventually, state
+from mounts import stall
+from puppets import scan
 
 
 @pytest.fixture(autouse=True)
 def files(lab):
     samples.install(lab.dir)
-
-
-def scan(lab):
-    return lab.tool("scan", "--user", lab.uid, "--state-dir", "state")
 
 
 def the_match(lab):
@@ -113,19 +109,6 @@ def test_it_consumes_nothing(lab):
     assert int(process.communicate(b"\n")[0]) == len(samples.gguf())
 
 
-def stall(lab):
-    """Start a runtime that names a file which hangs whoever reads it."""
-    require(os.path.exists("/dev/fuse"), "needs FUSE")
-    (point := lab.dir / "stalled").mkdir()
-    server = lab.start(
-        [sys.executable, ROOT / "tests/support/stalled_fs.py", point], stdout=subprocess.PIPE
-    )
-    lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
-    lab.undo.callback(server.kill)
-    assert server.stdout.readline() == b"ready\n"
-    return lab.workload("load('llama'); ready(); idle()", point / "model")
-
-
 def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     stuck = stall(lab)
     assert scan(lab).failed(1, "uninspected")["uninspected"][0]["pid"] == stuck.pid
@@ -133,7 +116,6 @@ def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     assert the_match(lab)["pid"] == process.pid
 
 
-@pytest.mark.faults
 @pytest.mark.intercepts
 def test_an_ancestor_that_exits_meanwhile_hides_nothing(lab):
     def is_climbing(call):

@@ -20,7 +20,7 @@ import samples
 from intercept import PATH_FIRST, PATH_SECOND, Intercepted
 from lab import PROBE, Lab, Result, assert_proven, eventually, python
 
-pytestmark = [pytest.mark.faults, pytest.mark.intercepts]
+pytestmark = pytest.mark.intercepts
 PAIR = "os.fork() or ready(); idle()"
 MAKE_DESCRIPTORS = {"openat", "socket", "socketpair", "pidfd_open", "timerfd_create", "signalfd"}
 SAMPLE = 12  # faults for each scenario in `make test`

@@ -1,15 +1,14 @@
 """Success needs every observation. Each test takes one away, at the moment that it matters."""
 
-import contextlib
 import errno
 import os
 import signal
 import time
 
 import pytest
-from conftest import require
+from freezer import unkillable
 from intercept import Intercepted, once
-from lab import GUEST, PROBE, SYSTEMD, eventually, mount_point, remove_cgroup, state, threads_in
+from lab import PROBE, SYSTEMD, eventually, remove_cgroup, state, threads_in
 
 pytestmark = pytest.mark.intercepts
 IDLE = "ready(); idle()"
@@ -18,28 +17,6 @@ PAIR = "os.fork() or ready(); idle()"
 
 def at_the_kill(call):
     return call.role == 0 and call.is_write("cgroup.kill")
-
-
-@contextlib.contextmanager
-def unkillable(lab, held):
-    """The v1 freezer holds back even SIGKILL."""
-    freezer = (mount_point("freezer") or lab.dir / "freezer") / lab.cgroup.name
-    if not mount_point("freezer"):
-        require(GUEST, "needs the cgroup v1 freezer")
-        freezer.parent.mkdir()
-        assert os.system(f"mount -t cgroup -o freezer none {freezer.parent}") == 0
-        lab.undo.callback(os.system, f"umount {freezer.parent}")
-    freezer.mkdir()
-    lab.undo.callback(eventually, lambda: remove_cgroup(freezer))
-    (freezer / "cgroup.procs").write_text(str(held.pid))
-    (freezer / "freezer.state").write_text("FROZEN")
-    try:
-        eventually(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n")
-        yield
-        assert not held.dead()
-    finally:
-        (freezer / "freezer.state").write_text("THAWED")
-        held.signal(signal.SIGKILL)
 
 
 def test_a_run_whose_survivor_another_kill_has_taken(lab):

@@ -12,12 +12,15 @@ import pytest
 import samples
 from intercept import Intercepted, once
 from lab import ROOT, SLOW, assert_proven, eventually, python, remove_cgroup
-from test_coverage import Mounts, covered_by, observer_of
-from test_loads import (
+from mounts import Mounts, covered_by
+from puppets import (
+    bytes_read,
     caught_up,
     do,
+    fields,
     killed,
     kills_a_load,
+    observer_of,
     pause,
     puppet,
     seen_opening,
@@ -34,15 +37,6 @@ DOOMED = "load('llama'); ready(); m = open('gguf'); idle()"
 @pytest.fixture(autouse=True)
 def files(lab):
     samples.install(lab.dir)
-
-
-def fields(path):
-    pairs = (line.partition(":") for line in Path(path).read_text().splitlines())
-    return {key: value.strip() for key, _, value in pairs}
-
-
-def bytes_read(process):
-    return int(fields(f"/proc/{process.pid}/io")["rchar"])
 
 
 @pytest.mark.parametrize("child", ["forked", "executed"])

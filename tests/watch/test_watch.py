@@ -11,10 +11,9 @@ import time
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import LIBC, assert_proven, eventually, python, threads_in
-from test_coverage import observer_of
-from test_loads import caught_up, do, pause, paused, puppet, seen_opening, send, spared
-from test_scan import stall
+from lab import assert_proven, eventually, python, threads_in
+from mounts import Mounts, stall
+from puppets import caught_up, do, observer_of, pause, paused, puppet, seen_opening, send, spared
 from watcher import Watcher
 
 LOAD = "load('llama'); ready(); open('gguf').close(); idle()"
@@ -215,11 +214,8 @@ def test_many_at_once(lab):
 
 
 def test_a_filesystem_that_is_mounted_later(lab):
-    watcher, point = settled(lab), lab.dir / "later"
-    point.mkdir()
-    assert LIBC.mount(b"none", os.fsencode(point), b"tmpfs", 0, None) == 0
-    lab.undo.callback(LIBC.umount2, os.fsencode(point), 2)
-    samples.install(point)
+    mounts, watcher = Mounts(lab), settled(lab)
+    samples.install(point := mounts.mount("later", "tmpfs"))
     seen_opening(puppet(lab, "pass"), point)
     killed(watcher, lab.workload(LOAD, cwd=point))
 
@@ -280,7 +276,7 @@ def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     watcher = Watcher(lab)
     assert watcher.until(lambda line: line.get("pid") == stuck.pid, 60)["event"] == "uninspected"
     killed(watcher, lab.workload(LOAD))
-    opener = lab.workload("ready(); f = open('stalled/model'); idle()")
+    opener = lab.workload("ready(); f = open('fuse/model'); idle()")
     assert watcher.until(lambda line: line.get("pid") == opener.pid, 60)["event"] == "uninspected"
     killed(watcher, lab.workload(LOAD))
     assert stuck.held.running() and watcher.stop() == []

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 import samples
+from approving import STATE, approve
+from freezer import unkillable
 from intercept import Intercepted, once
 from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remove_cgroup
-from test_approved_content import STATE, approve
-from test_proof import unkillable
 
 CAT = ["sh", "-c", "echo ready; exec cat"]
 REVOKE = ["revoke", "chat", *STATE]

@@ -6,10 +6,9 @@ import subprocess
 
 import pytest
 import samples
-from conftest import require
 from embedder import embedder
 from intercept import Intercepted
-from lab import SCRIPT, TOOL, assert_proven, eventually, state, threads_in
+from lab import SCRIPT, TOOL, assert_proven, eventually, require, state, threads_in
 from watcher import Watcher
 
 IDLE = "ready(); idle()"

@@ -14,15 +14,11 @@ import pytest
 import samples
 from lab import PROBE, ROOT, SCRIPT, assert_proven, eventually, in_mounts, mount_point, python
 from network import IPV4
+from units import TESTER, pair_in, systemctl
 from watcher import Watcher
 
 pytestmark = pytest.mark.systemd
-TESTER = 1000
 USER = ["--user", "--machine", "tester@"]
-
-
-def systemctl(*words):
-    return subprocess.run(["systemctl", *words], capture_output=True, text=True).stdout.strip()
 
 
 def service(lab, *options, manager=()):
@@ -31,10 +27,6 @@ def service(lab, *options, manager=()):
     subprocess.run(["systemd-run", *manager, "-qGu", name, *options, *command], check=True)
     lab.undo.callback(systemctl, *manager, "stop", name)
     return systemctl(*manager, "show", "--value", "-pControlGroup", name)
-
-
-def pair_in(lab, cgroup):
-    return eventually(lambda: len(held := lab.hold_all(mount_point() / cgroup[1:])) == 2 and held)
 
 
 @pytest.fixture

@@ -8,15 +8,25 @@ import subprocess
 
 import pytest
 import samples
+from approving import SERVER, STATE, approve
 from intercept import Intercepted, once
-from lab import PRELUDE, PYTHON, eventually, remove_cgroup
-from test_coverage import Mounts, observer_of
-from test_loads import OBEY, caught_up, do, kills_a_load, paused, puppet, scan, send, spared
-from test_stalls import bytes_read
+from lab import PRELUDE, eventually, remove_cgroup
+from mounts import Mounts
+from puppets import (
+    OBEY,
+    bytes_read,
+    caught_up,
+    do,
+    kills_a_load,
+    observer_of,
+    paused,
+    puppet,
+    scan,
+    send,
+    spared,
+)
 from watcher import Watcher
 
-STATE = ["--state-dir", "state"]
-SERVER = [PYTHON, "-I", "-S", "server.py"]
 SIZE = 8 << 20
 
 
@@ -28,11 +38,6 @@ def files(lab):
     yield
     for process in lab.children[1:]:  # all but the bystander, so that the runs leave no cgroup
         process.terminate()
-
-
-def approve(lab, *flags, model="gguf", command=SERVER, user=None):
-    words = ["approve", "chat", "--user", user or lab.uid, "--model", model, *STATE, *flags]
-    return lab.tool(*words, "--", *command)
 
 
 def launch(lab, *flags):

@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import require
-from lab import assert_proven, eventually, threads_in
+from lab import assert_proven, eventually, require, threads_in
 from watcher import Watcher
 
 pytestmark = pytest.mark.runtimes

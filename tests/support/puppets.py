@@ -1,0 +1,102 @@
+"""Workloads that take orders line by line, and ways to tell what `watch` has made of them."""
+
+import contextlib
+import os
+import secrets
+import select
+import signal
+from pathlib import Path
+
+from lab import LIBC, assert_proven, eventually, state
+
+OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
+
+
+IN_ACCESS = 0x1
+
+
+def puppet(lab, code, *arguments, **options):
+    """A workload that runs this code, and then each line that it is sent."""
+    return lab.workload(f"{code}\n{OBEY}", *arguments, **options)
+
+
+def send(process, line):
+    os.write(process.stdin.fileno(), f"{line}\n".encode())
+
+
+def do(process, line):
+    send(process, line)
+    assert os.fsdecode(process.stdout.readline()) == "ready\n", f"it died at: {line}"
+
+
+def seen_opening(process, folder):
+    """Have a puppet open a new file without reading it, until the observer has read it."""
+    (path := folder / secrets.token_hex(4)).write_bytes(bytes(64))
+    path.chmod(0o644)
+    with open(LIBC.inotify_init1(os.O_CLOEXEC), "rb") as reads:
+        assert LIBC.inotify_add_watch(reads.fileno(), os.fsencode(path), IN_ACCESS) > 0
+        line = f"open({str(path)!r}).close()"
+        eventually(lambda: do(process, line) or select.select([reads], [], [], 0.1)[0], 10)
+
+
+def caught_up(lab, process):
+    """Wait until the observer has judged all that a puppet has opened. One process's opens are
+    followed in order, and a look that they call for is queued before the second of these."""
+    for _ in range(2):
+        seen_opening(process, lab.dir)
+
+
+def killed(watcher, process):
+    assert_proven(receipt := watcher.receipt())
+    assert process.held.dead() and receipt["evidence"]["pid"] == process.pid
+    return receipt["evidence"]
+
+
+def kills_a_load(lab, watcher, model="gguf"):
+    """The model is open for an instant, so that no sweep can be what finds it."""
+    process = lab.workload(f"load('llama'); ready(); open({str(model)!r}).close(); idle()")
+    return killed(watcher, process)
+
+
+def spared(lab, watcher, *puppets):
+    """The supervisor takes reports in order, so none of these is due once a later one has died."""
+    for process in puppets:
+        caught_up(lab, process)
+    kills_a_load(lab, watcher)
+    return all(process.held.running() for process in puppets)
+
+
+def scan(lab, **options):
+    return lab.tool("scan", "--user", lab.uid, "--state-dir", "state", **options)
+
+
+def pause(held):
+    held.signal(signal.SIGSTOP)
+    eventually(lambda: state(held.pid) == "T")
+
+
+@contextlib.contextmanager
+def paused(held):
+    pause(held)
+    yield
+    held.signal(signal.SIGCONT)
+
+
+def observer_of(lab, watcher):
+    """The children that mark filesystems end soon after the start, and the observer is left."""
+
+    def only_child():
+        pids = set(map(int, (lab.home / "cgroup.procs").read_text().split()))
+        pids.discard(watcher.process.pid)
+        return len(pids) == 1 and pids.pop()
+
+    return lab.hold(eventually(only_child))
+
+
+def fields(path):
+    pairs = (line.partition(":") for line in Path(path).read_text().splitlines())
+    return {key: value.strip() for key, _, value in pairs}
+
+
+def bytes_read(process):
+    return int(fields(f"/proc/{process.pid}/io")["rchar"])
