@@ -63,6 +63,7 @@ test-guest: $(IMAGE)
 	$(GUEST) "CI=$(CI) python3 -B -m pytest -m 'systemd or old_kernel' $(ARGS)"
 
 test-hosts:
+	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=11 KERNEL=6.1
 	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.1
 	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.12
 	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=12 KERNEL=6.1 CGROUPS=hybrid
@@ -81,7 +82,9 @@ $(IMAGE): tests/tools/vm.sh
 # Part 1 alone: preflight and the probe. Any other command is a usage error.
 cut:
 	{ sed '/^# ==== 2 /,$$d' eggcracker.py; \
-	printf 'if _IS_COMMAND:\n    sys.exit(_prove_main(sys.argv[1:]))\n'; } >$(CUT)
+	printf '%s\n' 'if _IS_COMMAND:' \
+	'    _say(_STDERR, f"eggcracker: this is part 1 alone; use {_PREFLIGHT} or {_PROBE}")' \
+	'    sys.exit(2)'; } >$(CUT)
 	chmod 755 $(CUT)
 
 install:

@@ -5,88 +5,163 @@ Processes are held by pidfd, stopped, and gathered in a cgroup. cgroup.kill is w
 kernel says "populated 0". Then the keeper, a child that stands beside the target as a canary, must
 answer. The receipt holds what was observed: an error is never taken to mean "gone".
 
-The file has six parts, and each uses only those above it. Preflight and the probe run part 1 alone.
-Every signal, move and cgroup.kill is in parts 1 and 2, which together are a working module.
+Each part uses only those above it, so you can stop reading at a banner. As root, the file
+
+reads     1: /proc, cgroups, /run, accounts, itself and its .git. 4-6: approvals, workloads' files.
+writes    1: a new cgroup, eggcracker-RANDOM.scope. 2: the target's cgroup.kill, and --journal.
+          3: a new network namespace, and the modes of the command's streams. 5: approvals.
+executes  1: busctl, under systemd. 3: the command, without powers, and the running Python.
+signals   1: its own children. 2: the target, and SIGCONT to a su or sudo that stopped with it.
+
+Every signal, move and cgroup.kill is in parts 1 and 2. Preflight and the probe run part 1 alone.
 """
 
-# ==== 1 Prove: host checks, pidfds, cgroups, the keeper, the kill and its receipt =================
+# ==== 1 Prove: the probe, the kill and its receipt, the keeper, and preflight =====================
 
-import os
 import sys
-
-__version__ = "1.1.0"
-__all__ = ["Refused", "Unproven", "preflight", "probe"]
-_IS_COMMAND = __name__ == "__main__"
 
 if sys.hexversion < 0x03090000:  # the file keeps to the syntax of 3.6, so that this is reached
     print("eggcracker: this Python is too old; use Python 3.9 or later", file=sys.stderr)
     sys.exit(3)
 
-
-def _hurry() -> bool:
-    """As root's command, get ahead of ordinary processes if allowed. No child inherits it."""
-    try:
-        if _IS_COMMAND and os.geteuid() == 0 and os.sched_getparam(0).sched_priority == 0:
-            os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
-            return True
-    except OSError:
-        pass
-    return False
-
-
-if sys.argv[1:2] == ["kill"] and "--dry-run" not in sys.argv:
-    _hurry()  # on an overloaded machine, the imports below would take seconds
-
-import argparse
 import ctypes
 import errno
-import fcntl
 import functools
 import gc
 import hashlib
 import json
+import os
 import pwd
 import re
-import resource
 import select
 import signal
 import socket
 import stat
-import struct
-import termios
-import threading
 import time
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from io import FileIO
-from operator import itemgetter
-from typing import Any, NamedTuple, NoReturn, Optional, TypedDict, Union
+from typing import Any, NamedTuple, Optional, Union
 
+__version__ = "1.2.0"
+__all__ = ["Refused", "Unproven", "preflight", "probe"]
 _Json = dict[str, Any]
+
+
+def probe() -> _Json:
+    """Start a harmless parent and child, kill them as any target is killed, and prove it."""
+    caveat = "this does not show that any real workload is contained"
+    with _Attempt("probe", "probe", "The test tree", caveat) as attempt:
+        host = attempt.check_host()
+        parent, link = _spawn(attempt.undo, _test_tree)
+        keeper = _Keeper(attempt, host)
+        cgroup = keeper.make_cgroup(parent)
+        link.send(b"go")
+        child = _Process(attempt.undo, _hear(link))
+        if cgroup.members().pids != {parent.pid, child.pid} or child.exited():
+            raise Refused("the test tree is not in its cgroup; try again", "admission")
+        _heed_interrupts()
+        _kill(attempt, keeper, cgroup, [parent, child])
+    return attempt.receipt()
+
+
+def _kill(
+    attempt: "_Attempt",
+    keeper: "_Keeper",
+    cgroup: "_Cgroup",
+    held: Collection["_Process"],
+    began: Optional[float] = None,  # if a capture has stopped the processes already
+    wake_wrappers: Callable[[], None] = lambda: None,
+    unaided: bool = False,  # a command has ended by itself, and left nothing
+) -> None:
+    """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here."""
+
+    def strike() -> bool:
+        cgroup.kill()  # before Linux 6.14 a fork can outrun this, so it is repeated
+        _signal(held, signal.SIGKILL)  # and it can miss a process whose main thread has exited
+        wake_wrappers()  # a PID namespace's init cannot exit until all in there are reaped
+        return _wait(lambda: not cgroup.populated(), 0.25)
+
+    attempt.act()
+    try:
+        attempt.count(cgroup.members())
+    finally:  # a failed count fails the attempt, but spares nothing
+        if began is None:
+            began = time.monotonic()
+            _signal(held, signal.SIGSTOP)
+        empty = _wait(strike)
+    milliseconds = round((time.monotonic() - began) * 1000, 3)
+    if empty:
+        _wait(lambda: all(process.is_dead() for process in held))
+    left = cgroup.members()
+    survivors = left.pids | {process.pid for process in held if not process.is_dead()}
+    if survivors:
+        attempt.note(pids=sorted(survivors)[:_MOST_PIDS])
+    proof = _Proof(
+        primitive="pidfd-stop+cgroup.kill" if held else "cgroup.kill",
+        root_populated=int(not empty),
+        target_survivors=len(survivors),
+        descendant_cgroups_checked=left.cgroups_below,
+        trigger_to_empty_ms=milliseconds if empty else None,
+        canary_survived=keeper.answers(),
+    )
+    attempt.note(**proof._asdict())
+    attempt.result = _judge(proof, unaided)
+
+
+def _judge(proof: "_Proof", unaided: bool) -> str:
+    """The only place where a kill becomes a success. Anything less raises Unproven."""
+    if proof.root_populated or proof.target_survivors:
+        raise Unproven("the target outlived SIGKILL; look for frozen or D tasks", "survivors")
+    if not proof.canary_survived:
+        raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
+    return "EXITED" if unaided else "TERMINATED"
+
+
+class _Proof(NamedTuple):
+    """What was observed after a kill, under the receipt's keys."""
+
+    primitive: str
+    root_populated: int
+    target_survivors: int
+    descendant_cgroups_checked: int
+    trigger_to_empty_ms: Optional[float]
+    canary_survived: bool
+
+
+def _test_tree(link: socket.socket) -> None:
+    """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
+    if os.geteuid() == 0:
+        _become(_NOBODY, [_NOBODY])
+    link.settimeout(60)
+    if link.recv(16) == b"go":
+        if os.fork() == 0:
+            _tell(link, os.getpid())
+        link.recv(16)
+
+
+_IS_COMMAND = __name__ == "__main__"  # and not a library in someone's program
 _PATIENCE = 5.0  # seconds given to the kernel, systemd or a child for any one step
+_MOST_PIDS = 100  # in a receipt
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
 _INTERRUPTS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 _SYS_PIDFD_SEND_SIGNAL = 424  # by number, because some builds of Python lack these two
 _SYS_PIDFD_OPEN = 434
-_PF_EXITING = 0x4
 _CAP_SYS_ADMIN = 1 << 21
-_FAN_CLOEXEC = 0x1
-_FAN_NONBLOCK = 0x2
 _FAN_REPORT_PIDFD = 0x80
 
-# ---- Failures, and small kernel calls ----
+# ---- An attempt, and its receipt ----
 
 
 class _Failure(Exception):
     def __init__(self, reason: str, code: str = "system_error", **more: Any) -> None:
         super().__init__(_brief(reason))
         self._code = code
-        result = type(self).__name__.upper()
-        self.receipt = {"result": result, "reason_code": code, "reason": str(self), **more}
+        self.receipt = {**more, "reason_code": code, "reason": str(self)}
+        self.receipt.setdefault("result", type(self).__name__.upper())
 
 
 class Refused(_Failure):
@@ -97,14 +172,101 @@ class Unproven(_Failure):
     """It acted, and something may be alive or left behind."""
 
 
+class _Attempt:
+    """One attempt, as a `with` block. Leaving the block cleans up, and then raises Refused or
+    Unproven unless every step succeeded."""
+
+    def __init__(self, mode: str, trigger: Optional[str], subject: str, caveat: str) -> None:
+        self.undo = ExitStack()
+        self.acted = False
+        self.result = "DRY_RUN"
+        self.is_public = mode == "probe"
+        self.subject = _brief(subject)
+        self.caveat = caveat  # what a success does not show
+        self.cgroups: list[str] = []  # that the target is in, or is to be moved to
+        self.way_out: Optional[str] = None
+        self.archive: Callable[[_Json], None] = lambda receipt: None
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        self.notes: _Json = {"schema": "eggcracker.receipt.v1", "mode": mode, "time": now}
+        self.note(source_sha256=None, source_commit=None, trigger=trigger, target_processes=None)
+        self.note(authority=None, authority_reason=None, **dict.fromkeys(_Proof._fields))
+
+    def note(self, **facts: Any) -> None:
+        """Notes go in the receipt, and decide nothing."""
+        self.notes.update(facts)
+
+    def check_host(self) -> "_Host":
+        """Every acting command starts here, with preflight's required checks."""
+        self.note(**_source())
+        if _source()["source_sha256"] is None:
+            raise Refused("a receipt must name its source; run the script from a file")
+        _require(_check(*row) for row in _REQUIRED)
+        return _find_host()
+
+    def act(self) -> None:
+        """From here on a failure is no refusal, and only _judge can make it a success."""
+        self.acted = True
+        self.result = "UNPROVEN"
+
+    def count(self, members: "_Members") -> None:
+        """Note the size and authority of a target. A way out counts once it has been seen."""
+        try:
+            self.way_out = self.way_out or _way_out(members.threads, self.cgroups)
+        except OSError:
+            self.way_out = "the workload's powers could not be read"
+        self.note(target_processes=len(members.pids), authority_reason=self.way_out)
+        self.note(authority="shared" if self.way_out else "outside")
+
+    def receipt(self) -> _Json:
+        proven = f"is gone: its cgroup read populated 0 and the canary answered; {self.caveat}"
+        conclusion = {
+            "DRY_RUN": "would be killed; nothing was touched",
+            "REFUSED": "was not touched; nothing is proven",
+            "UNPROVEN": "may be alive or have left something behind; nothing is proven",
+        }.get(self.result, proven)
+        return {**self.notes, "result": self.result, "conclusion": f"{self.subject} {conclusion}."}
+
+    def fail(self, error: BaseException) -> _Failure:
+        """Whatever was raised, it is a refusal only if nothing had been done."""
+        reason, code = _explain(error)
+        kind = Unproven if self.acted else Refused
+        self.result = kind.__name__.upper()
+        failure = kind(reason, code, **self.receipt())
+        if self.is_public or code == "not_found":  # publish no path, and no mistyped command
+            failure.receipt.update(reason=None, pids=None)
+        return failure
+
+    def __enter__(self) -> "_Attempt":
+        return self
+
+    def __exit__(self, _kind: object, error: Optional[BaseException], _trace: object) -> None:
+        self.note(cleanup_complete=False)
+        try:
+            self.undo.close()
+            self.note(cleanup_complete=True)
+        except Exception as later:
+            error = error or later
+        try:
+            self.archive(self.fail(error).receipt if error else self.receipt())
+        except Exception as later:
+            error = error or later
+        if isinstance(error, Exception):  # KeyboardInterrupt goes on as it is
+            raise self.fail(error) from error
+
+
 def _explain(error: BaseException) -> tuple[str, str]:
     """The reason and the reason code for any error."""
+    number = getattr(error, "errno", None)
     if isinstance(error, _Failure):
         return str(error), error._code
-    if isinstance(error, OSError) and error.errno == errno.ENODEV:
-        return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
+    if isinstance(error, (TypeError, ValueError)):
+        return f"{error}; check the arguments", "bad_value"
     if isinstance(error, PermissionError):
         return f"{error}; use sudo, on a host that passes --preflight-only", "privilege"
+    if number == errno.ENODEV:
+        return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
+    if number in _OUT_OF_DESCRIPTORS:
+        return "too many open files; raise the limit on descriptors (ulimit -n)", "system_error"
     return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
 
 
@@ -114,6 +276,69 @@ def _brief(value: object) -> str:
     if len(text) < 300:
         return text
     return f"{text[:150]}...{text[-150:]}"
+
+
+def _heed_interrupts() -> None:
+    """The command blocks signals, and looks for them at the last moment that it can refuse."""
+    if _IS_COMMAND and signal.sigpending() & _INTERRUPTS:
+        raise Refused("a signal arrived before anything was done; try again", "interrupted")
+
+
+def _way_out(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
+    """How these threads could have left these cgroups, if they could. Each has its own powers."""
+    # A move takes write access to cgroup.procs in a common ancestor of both ends.
+    doors = [os.stat(path) for cgroup in cgroups for path in _above(cgroup, "cgroup.procs")]
+    powers = set()
+    for thread in _within(1, threads):
+        with suppress(ProcessLookupError):
+            status = _proc(thread, "status")
+            powers.add(tuple(re.findall(r"\n(?:Uid|Gid|Groups|CapPrm):(.*)", status)))
+    for users, group, groups, capabilities in powers:
+        uids = set(map(int, users.split()))
+        gids = set(map(int, f"{group} {groups}".split()))
+        if uids & {0, os.geteuid()}:
+            return "the workload ran as root, or as the supervisor's user"
+        if int(capabilities, 16):
+            return "the workload had capabilities"
+        for door in doors:
+            by_group = door.st_gid in gids and door.st_mode & stat.S_IWGRP
+            if door.st_uid in uids or by_group or door.st_mode & stat.S_IWOTH:
+                return "the workload's user could move processes to a cgroup above"
+        if not all(_is_gone(f"/run/user/{uid}/systemd/private") for uid in uids):
+            return "the workload's user has a systemd manager, which can move or start processes"
+    return None
+
+
+@functools.cache  # a watch goes on with this code after its file is replaced
+def _source() -> _Json:
+    digest = None
+    with suppress(FileNotFoundError):  # it was piped into Python
+        try:
+            source = globals()["__loader__"].get_data(__file__)  # which may be in a zip
+        except AttributeError:  # runpy gives it no loader
+            source = os.fsencode(_read(__file__))
+        digest = hashlib.sha256(source).hexdigest()
+    return {"source_sha256": digest, "source_commit": _commit(os.path.dirname(__file__) or ".")}
+
+
+def _commit(folder: str) -> Optional[str]:
+    """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
+
+    def start_of(name: str) -> str:
+        with suppress(OSError, ValueError), ExitStack() as undo:
+            fd = _open(undo, f"{folder}/{name}", os.O_NONBLOCK)  # in /tmp it may be anyone's FIFO
+            return os.fsdecode(os.read(fd, 1 << 20))
+        return ""
+
+    if '\nname = "eggcracker"\n' not in start_of("pyproject.toml"):
+        return None
+    head = start_of(".git/HEAD").removeprefix("ref:").strip()
+    text = "\n".join([head, start_of(f".git/{head}"), start_of(".git/packed-refs")])
+    found = re.search(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(head)})?$", text)
+    return found[1] if found else None
+
+
+# ---- Small kernel calls ----
 
 
 def _libc(function: str, *arguments: Any) -> int:
@@ -129,6 +354,10 @@ def _closing(undo: ExitStack, fd: int) -> int:
     return fd
 
 
+def _open(undo: ExitStack, path: str, flags: int = os.O_RDONLY) -> int:
+    return _closing(undo, os.open(path, flags))
+
+
 def _read(path: str) -> str:
     fd = os.open(path, os.O_RDONLY)  # open() would double the system calls of a large capture
     try:
@@ -138,11 +367,8 @@ def _read(path: str) -> str:
 
 
 def _write(path: str, value: object) -> None:
-    fd = os.open(path, os.O_WRONLY)
-    try:
-        os.write(fd, str(value).encode())
-    finally:
-        os.close(fd)
+    with ExitStack() as undo:
+        os.write(_open(undo, path, os.O_WRONLY), str(value).encode())
 
 
 def _is_gone(path: str) -> bool:
@@ -154,18 +380,12 @@ def _is_gone(path: str) -> bool:
     return False
 
 
-def _poll(events: Mapping[int, int], seconds: Optional[float]) -> set[int]:
-    """The descriptors that have their event, or an error, within this time. None is for ever."""
+def _readable(fds: Iterable[int], seconds: float = 0) -> set[int]:
+    """The descriptors that can be read, or have an error, within this time. -1 is for ever."""
     poller = select.poll()
-    for fd, event in events.items():
-        poller.register(fd, event)
-    if seconds is None:
-        return {fd for fd, _ in poller.poll()}
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
     return {fd for fd, _ in poller.poll(seconds * 1000)}
-
-
-def _readable(fds: Iterable[int], seconds: Optional[float] = 0) -> set[int]:
-    return _poll(dict.fromkeys(fds, select.POLLIN), seconds)
 
 
 def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
@@ -179,70 +399,16 @@ def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
     return True
 
 
+def _within(seconds: float, items: Iterable[Any]) -> Iterator[Any]:
+    """Bound a listing in time, since a kill may be waiting for it."""
+    deadline = time.monotonic() + seconds
+    for item in items:
+        if time.monotonic() > deadline:
+            raise TimeoutError("there is too much to list")
+        yield item
+
+
 # ---- Processes ----
-
-
-class _Stat(NamedTuple):
-    state: str
-    parent: int
-    session: int
-    flags: int
-    faults: int
-    reaped_faults: int  # of the children that it has waited for
-    threads: int
-    started: int  # in clock ticks since boot
-    ignored: int  # a mask of signals
-
-
-_STAT_FIELDS = itemgetter(3, 4, 6, 9, 10, 11, 20, 22, 33)  # those above, as proc(5) numbers them
-
-
-def _proc(pid: int, file: str) -> str:
-    """A process's file in /proc. ProcessLookupError says that this very process is gone."""
-    try:
-        return _read(f"/proc/{pid}/{file}")
-    except FileNotFoundError:
-        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
-
-
-def _stat(pid: int) -> _Stat:
-    after_name = _proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
-    state, *numbers = _STAT_FIELDS(["", "pid", "name", *after_name.split()])
-    return _Stat(state, *map(int, numbers))
-
-
-def _status(pid: int, key: str) -> list[str]:
-    return _status_field(_proc(pid, "status"), key)
-
-
-def _status_field(status: str, key: str) -> list[str]:
-    return status.split(f"\n{key}:")[1].partition("\n")[0].split()
-
-
-def _threads(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError):
-        return []
-
-
-def _live_thread(pid: int) -> int:
-    """Once a main thread has exited, /proc shows the truth only under the other threads."""
-    if _stat(pid).flags & _PF_EXITING:
-        for thread in _threads(pid):
-            with suppress(ProcessLookupError):
-                if not _stat(thread).flags & _PF_EXITING:
-                    return thread
-    return pid
-
-
-def _cgroup_of(pid: int, controller: str = "") -> str:
-    """A process's cgroup, below its hierarchy's mount point. The root's name is empty."""
-    for line in _proc(_live_thread(pid), "cgroup").split("\n")[:-1]:
-        _, controllers, name = line.split(":", 2)
-        if controller in controllers.split(","):  # cgroup2's line has the one controller ""
-            return name.rstrip("/")
-    raise OSError(errno.ENODATA, f"process {pid} is in no such hierarchy")
 
 
 class _Process:
@@ -254,8 +420,8 @@ class _Process:
             self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
         except OSError as error:
             # Either is the answer for a thread, and for a reaped pid that still names a session.
-            if error.errno in (errno.EINVAL, errno.ENOENT) and _status(pid, "Tgid") != [str(pid)]:
-                raise ProcessLookupError(errno.ESRCH, f"{pid} is a thread") from None
+            if error.errno in (errno.EINVAL, errno.ENOENT) and _process_of(pid) != pid:
+                raise ProcessLookupError(f"{pid} is a thread") from None
             raise
 
     def signal(self, number: int) -> bool:
@@ -269,124 +435,135 @@ class _Process:
     def exited(self) -> bool:
         return bool(_readable([self.fd]))
 
+    def is_dead(self) -> bool:
+        """After SIGKILL. A debugger keeps dead threads as zombies, and the pidfd waits for them."""
+        return self.exited() or not any(_live_threads(self.pid))
 
-class _Child(NamedTuple):
-    process: _Process
-    link: socket.socket
+
+def _signal(processes: Iterable[_Process], number: int) -> None:
+    for process in processes:
+        process.signal(number)
 
 
-def _play(role: Callable[[socket.socket], None], link: socket.socket, *fds: int) -> NoReturn:
-    """The child's side of a fork. If the role fails, its last message is the code and reason."""
+def _proc(pid: int, file: str) -> str:
+    """A process's file in /proc. ProcessLookupError says that this very process is gone."""
     try:
+        return _read(f"/proc/{pid}/{file}")
+    except FileNotFoundError:
+        raise ProcessLookupError(f"process {pid} has ended") from None
+
+
+def _status(pid: int, key: str) -> str:
+    return _proc(pid, "status").split(f"\n{key}:")[1].partition("\n")[0].strip()
+
+
+def _process_of(thread: int) -> int:
+    return int(_status(thread, "Tgid"))
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def _live_threads(pid: int) -> Iterator[int]:
+    for thread in _threads(pid):
+        with suppress(ProcessLookupError):
+            if not _status(thread, "State").startswith("Z"):
+                yield thread
+
+
+def _cgroup_of(thread: int, controller: str = "") -> str:
+    """A thread's cgroup, below its hierarchy's mount point. The root's name is empty."""
+    row = rf"(?m)^\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*?)/?$"  # cgroup2's has no controller
+    name: str = re.findall(row, _proc(thread, "cgroup"))[0]
+    return name
+
+
+def _become(uid: int, groups: list[int]) -> None:
+    os.setgroups(groups)
+    os.setgid(groups[0])
+    os.setuid(uid)  # as root, each of these sets the real, effective and saved id
+
+
+_Role = Callable[[socket.socket], None]
+
+
+def _spawn(undo: ExitStack, role: _Role, *fds: int) -> tuple[_Process, socket.socket]:
+    """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
+    `undo` kills it, and then reaps it."""
+
+    def detached(link: socket.socket) -> None:
         gc.freeze()  # a host program's finalizers must not run twice
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         os.setsid()
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {link.fileno(), *fds}:
             _LIBC.close(fd)  # no error matters, and the listing's own is closed already
+        _tell(link, "ready")
         role(link)
-    except Exception as error:
-        reason, code = _explain(error)
-        link.send(_brief(f"{code} {reason}").encode())
-    finally:
-        os._exit(125)
 
-
-def _reap(pid: int, link: socket.socket) -> None:
-    link.close()  # a hang-up ends even a child that we failed to hold
-    _wait(lambda: _LIBC.waitpid(pid, None, os.WNOHANG) != 0, 1)  # -1 if a host program reaped it
-
-
-def _spawn(undo: ExitStack, role: Callable[[socket.socket], None], *fds: int) -> _Child:
-    """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
-    `undo` kills it, and then reaps it."""
-    link, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
     undo.enter_context(link).settimeout(_PATIENCE)
     with far:
-        pid = os.fork()
-        if pid == 0:
-            _play(role, far, *fds)
-    undo.callback(_reap, pid, link)
+        pid = _fork(detached, far)
+    undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
+    undo.callback(link.close)  # a hang-up ends even a child that we fail to hold
     process = _Process(undo, pid)
     undo.callback(process.signal, signal.SIGKILL)
-    return _Child(process, link)
+    _hear(link)
+    return process, link
+
+
+def _fork(role: _Role, link: socket.socket) -> int:
+    """The child never returns. If its role fails, its last message says why."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            role(link)
+        except Exception as error:
+            _tell(link, {"failure": _explain(error)})
+        finally:
+            os._exit(125)
+    return pid
+
+
+def _tell(link: socket.socket, message: object) -> None:
+    link.send(json.dumps(message).encode())
+
+
+def _hear(link: socket.socket) -> Any:
+    """The next message. A child's failure, or its end, is raised."""
+    text = link.recv(1 << 17)
+    if not text:
+        raise Unproven("a child of this tool has ended; find out what hit it")
+    message = json.loads(text)
+    if isinstance(message, dict):
+        raise Refused(*message["failure"])
+    return message
 
 
 # ---- Cgroups ----
 
 
-def _folders(fd: int) -> list[str]:
-    with os.scandir(fd) as entries:
-        return [entry.name for entry in entries if entry.is_dir()]
-
-
-def _step(fd: int, name: str) -> None:
-    """Make a folder's descriptor that of its child, or of its parent."""
-    with ExitStack() as undo:
-        there = _closing(undo, os.open(name, os.O_DIRECTORY, dir_fd=fd))
-        os.dup2(there, fd, inheritable=False)
-
-
-def _walk(top: str, seconds: float = float("inf")) -> Iterator[str]:
-    """A short path to each cgroup below this one, deepest first, and then to this one.
-
-    A workload can nest cgroups past PATH_MAX and any limit on recursion or descriptors, so one
-    descriptor steps down and up. That is safe because cgroups cannot be moved to another parent.
-    """
-    deadline = time.monotonic() + seconds
-    with ExitStack() as undo:
-        here = _closing(undo, os.open(top, os.O_DIRECTORY))
-        way_down: list[str] = []  # the names from the top to here
-        unvisited = [_folders(here)]  # in the top, and in each of those
-        while way_down or unvisited[-1]:
-            if time.monotonic() > deadline:
-                raise TimeoutError("there are too many cgroups to list")
-            if unvisited[-1]:
-                name = unvisited[-1].pop()
-                try:
-                    _step(here, name)
-                except FileNotFoundError:
-                    continue
-                way_down.append(name)
-                unvisited.append(_folders(here))
-            else:
-                _step(here, "..")
-                unvisited.pop()
-                yield f"/proc/self/fd/{here}/{way_down.pop()}"
-    yield top
-
-
-def _listed(path: str) -> set[int]:
-    """The ids in a cgroup's list. A removed cgroup has none, and a threaded one no processes."""
-    try:
-        return set(map(int, _read(path).split()))
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
-            return set()
-        raise
-
-
 class _Members(NamedTuple):
     pids: set[int]
-    headless: set[int]  # in cgroup.threads alone: they were moved after their main thread exited
-    descendants: int  # the cgroups below that were read
+    threads: set[int]
+    cgroups_below: int = 0
 
 
 class _Cgroup:
     """A cgroup held by descriptors, since a manager may put a new one at the same path."""
 
-    def __init__(self, undo: ExitStack, mount: str, name: str) -> None:
-        self.name = name
-        fd = _closing(undo, os.open(mount + name, os.O_DIRECTORY | os.O_NOFOLLOW))
-        self.path = f"/proc/self/fd/{fd}"
-        self.switch = _closing(undo, os.open("cgroup.kill", os.O_WRONLY, dir_fd=fd))
-        self.events = _closing(undo, os.open("cgroup.events", os.O_RDONLY, dir_fd=fd))
+    def __init__(self, undo: ExitStack, directory: str) -> None:
+        self.directory = directory
+        self.path = f"/proc/self/fd/{_open(undo, directory, os.O_DIRECTORY | os.O_NOFOLLOW)}"
+        self.switch = _open(undo, f"{self.path}/cgroup.kill", os.O_WRONLY)
+        self.events = _open(undo, f"{self.path}/cgroup.events")
 
     def kill(self) -> None:
         os.write(self.switch, b"1")
-
-    def admit(self, process: _Process) -> None:
-        """Move a process here. The kernel takes a bare pid, which is safe for an unreaped child."""
-        _write(f"{self.path}/cgroup.procs", process.pid)
 
     def populated(self) -> bool:
         """Raises ENODEV if the cgroup has vanished, which is not "populated 0"."""
@@ -394,365 +571,129 @@ class _Cgroup:
 
     def members(self) -> _Members:
         """The processes here and below. Unlike "populated", lists can miss a task that moves."""
-        pids: set[int] = set()
-        threads: set[int] = set()
-        cgroups = 0
-        for path in _walk(self.path, _PATIENCE):
-            pids |= _listed(f"{path}/cgroup.procs")
-            threads |= _listed(f"{path}/cgroup.threads")
-            cgroups += 1
-        owners = set()
-        for thread in threads - pids:
+        folders = list(_within(_PATIENCE, _walk(self.path)))
+        threads = _listed(folders, "cgroup.threads")
+        # cgroup.procs keeps a dead main thread where it died, though its process has been moved.
+        pids = _listed(folders, "cgroup.procs") & threads
+        for thread in _within(_PATIENCE, threads - pids):
             with suppress(ProcessLookupError):
-                owners.add(int(_status(thread, "Tgid")[0]))
-        # cgroup.procs also keeps a dead main thread whose live threads were moved elsewhere.
-        living = (pids & threads) | owners
-        return _Members(living, headless=owners - pids, descendants=cgroups - 1)
+                pids.add(_process_of(thread))
+        return _Members(pids, threads, len(folders) - 1)
 
 
-# ---- The host, and preflight ----
+def _move(pid: int, directory: str) -> None:
+    """The kernel takes a bare pid, which is safe for an unreaped child. 0 is the caller."""
+    _write(f"{directory}/cgroup.procs", pid)
 
 
-class _Mount(NamedTuple):
-    device: str  # major:minor, which all mounts of one filesystem share
-    root: str
-    point: str
-    kind: str
-    source: str
-    options: str
-
-
-def _mounts() -> Iterator[_Mount]:
-    def unescape(field: str) -> str:
-        return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
-
-    for line in _read("/proc/self/mountinfo").split("\n")[:-1]:
-        _, _, device, root, point, *_, kind, source, options = line.split(" ")
-        yield _Mount(device, root, unescape(point), kind, unescape(source), unescape(options))
-
-
-def _hierarchy(kind: str, option: str) -> Optional[str]:
-    """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
-    for mount in _mounts():
-        wanted = mount.kind == kind and mount.root == "/" and option in mount.options
-        if wanted and not _is_gone(f"{mount.point}/cgroup.procs"):
-            return mount.point
-    return None
-
-
-class _Host(NamedTuple):
-    mount: str  # of cgroup2
-    pids_mount: Optional[str]  # of the pids controller, on a hybrid host
-    systemd: bool
-    bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
-    home: str  # the name of the cgroup that the owned one goes below
-
-
-def _has_systemd() -> bool:
-    """False in a PID namespace, where the host's systemd would misread our pids."""
-    return not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
-
-
-def _is_delegated(mount: str, name: str) -> bool:
-    """Whether systemd has given us the unit that this cgroup is in."""
-    unit = re.match(r"(.*\.slice)?/[^/]+\.(service|scope)", name)  # just below the last slice
-    if unit is None:
-        return False
-    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(mount + unit[0]))
-    return bool(marked) and os.access(mount + unit[0], os.W_OK)
-
-
-def _slice_of(name: str, manager: str) -> str:
-    """The deepest of a manager's slices that this cgroup is in, or else the manager's default."""
-    slices = re.match(rf"{re.escape(manager)}(/[^/]+\.slice(?=/))+", name)
-    if slices:
-        return slices[0]
-    return f"{manager}/app.slice" if manager else "/system.slice"  # as for a user's ssh login
-
-
-def _find_host(limit_tasks: bool = False) -> _Host:
-    """See where a cgroup of our own can go without leaving the caller's limits behind."""
-    mount = _hierarchy("cgroup2", "")
-    if mount is None:
-        raise OSError("no cgroup2 is mounted from its root")
-    pids_mount = _hierarchy("cgroup", "pids")
-    caller = _cgroup_of(os.getpid())
-    systemd = _has_systemd()
-    # In cgroup2 the pids controller cannot be switched on below the caller's, which is populated.
-    needs_scope = limit_tasks and not pids_mount
-    if not systemd or (_is_delegated(mount, caller) and not needs_scope):
-        return _Host(mount, pids_mount, systemd, None, caller)
-
-    uid = os.geteuid()
-    if uid == 0:
-        bus, manager = "/run/dbus/system_bus_socket", ""
-    else:
-        bus, manager = f"/run/user/{uid}/bus", f"/user.slice/user-{uid}.slice/user@{uid}.service"
-    return _Host(mount, pids_mount, systemd, bus, _slice_of(caller, manager))
-
-
-def _busctl() -> Optional[str]:
-    folders = [*_PATH.split(":"), "/run/current-system/sw/bin"]  # the last is NixOS's
-    paths = (f"{folder}/busctl" for folder in folders)
-    return next((path for path in paths if os.access(path, os.X_OK)), None)
-
-
-def _account(user: Union[str, int]) -> pwd.struct_passwd:
-    """Look up a name or a uid. A uid needs no account."""
-    name = str(user)
-    if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32 - 1:
+def _listed(folders: Iterable[str], file: str) -> set[int]:
+    """The ids in cgroups' lists. A removed cgroup has none, and a threaded one no processes."""
+    found: set[int] = set()
+    for folder in folders:
         try:
-            return pwd.getpwuid(int(name))
-        except KeyError:
-            return pwd.struct_passwd((name, "", int(name), int(name), "", "/", ""))
-    try:
-        return pwd.getpwnam(name)
-    except (KeyError, ValueError):
-        reason = f"there is no user {name!r}; give a name or a numeric uid"
-        raise Refused(reason, "unknown_user") from None
+            found.update(map(int, _read(f"{folder}/{file}").split()))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+                raise
+    return found
 
 
-def _is_admin() -> bool:
-    return bool(int(_status(os.getpid(), "CapEff")[0], 16) & _CAP_SYS_ADMIN)
+def _walk(top: str) -> Iterator[str]:
+    """A cgroup and those below it, shallowest first. A path longer than PATH_MAX is an error."""
+    folders = [top]
+    for folder in folders:
+        yield folder
+        with suppress(FileNotFoundError), os.scandir(folder) as entries:
+            folders += [entry.path for entry in entries if entry.is_dir()]
 
 
-def _fanotify_group(flags: int = 0) -> int:
-    """A group that is told of opens, and has no say in them."""
-    flags |= _FAN_CLOEXEC | _FAN_NONBLOCK | _FAN_REPORT_PIDFD
-    return _libc("fanotify_init", flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
-
-
-_Seen = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
-
-
-def _see_proc() -> _Seen:
-    if os.readlink("/proc/self") != str(os.getpid()):
-        return False, "/proc is another PID namespace's"
-    if _is_gone("/proc/1/stat"):
-        return False, "/proc hides other users' processes"
-    _stat(1)
-    return True, "/proc is this PID namespace's, and shows pid 1"
-
-
-def _see_pidfd() -> _Seen:
-    with ExitStack() as undo:
-        return _Process(undo, os.getpid()).signal(0), "pidfd_open and pidfd_send_signal answer"
-
-
-def _see_cgroup2(host: _Host) -> _Seen:
-    layout = "hybrid" if any(mount.kind == "cgroup" for mount in _mounts()) else "unified"
-    if os.statvfs(host.mount).f_flag & os.ST_RDONLY:
-        return False, f"cgroup2, {layout}, read-only"
-    return True, f"cgroup2, {layout}, read-write"
-
-
-def _see_cgroup_kill() -> _Seen:
-    mount = _hierarchy("cgroup2", "")
-    for name in [".", *os.listdir(mount)] if mount else []:  # the root cgroup has neither file
-        with suppress(NotADirectoryError, FileNotFoundError, PermissionError):
-            files = os.listdir(f"{mount}/{name}")
-            if "cgroup.kill" in files:
-                return True, "a cgroup has cgroup.kill"
-            if "cgroup.type" in files and not _is_gone(f"{mount}/{name}/cgroup.type"):
-                return False, "a cgroup has no cgroup.kill"
-    return None, "no cgroup below the root to look in"
-
-
-def _see_privilege(host: Callable[[], _Host]) -> _Seen:
-    if os.geteuid() == 0:
-        return True, "root"
-    if os.access(host().bus or host().mount + host().home, os.W_OK):
-        return True, "not root, with a user manager or a delegated cgroup"
-    return False, "not root, with no user manager or delegated cgroup"
-
-
-def _see_service_manager(host: Callable[[], _Host]) -> _Seen:
-    if not _has_systemd():
-        return True, "no systemd"
-    bus = host().bus
-    if not bus:
-        return True, "systemd, which has delegated this cgroup"
-    if _is_gone(bus):
-        return False, "systemd, without its bus"
-    if not _busctl():
-        return False, "systemd, without busctl"
-    return True, "systemd, its bus and busctl"
-
-
-def _see_operator(operator: Union[str, int]) -> _Seen:
-    if pwd.getpwuid(_account(operator).pw_uid).pw_uid == 0:
-        return False, "the operator is root"
-    return True, "the operator has an account, and is not root"
-
-
-def _see_offline_boundary() -> _Seen:
-    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
-        return False, "no access to /dev/net/tun"
-    if not _is_admin():
-        return None, "/dev/net/tun; user namespaces were not tried"
-    return True, "/dev/net/tun and CAP_SYS_ADMIN"
-
-
-def _see_task_limit() -> _Seen:
-    host = _find_host(limit_tasks=True)
-    if host.pids_mount:
-        return True, "the pids controller, in cgroup v1"
-    above = host.mount if host.bus else host.mount + host.home
-    if "pids" in _read(f"{above}/cgroup.subtree_control").split():
-        return True, "the pids controller, in cgroup2"
-    return False, "the pids controller is off here"
-
-
-def _see_fanotify() -> _Seen:
-    os.close(_fanotify_group())
-    return True, "fanotify, with pidfds"
-
-
-def _check(name: str, see: Callable[[], _Seen], fix: str, required: bool = True) -> _Json:
-    try:
-        ok, seen = see()
-    except Exception as error:
-        ok, seen = False, _brief(error)
-    remedy = fix if ok is False else None
-    return {"name": name, "required": required, "ok": ok, "seen": seen, "fix": remedy}
-
-
-def _process_checks() -> list[_Json]:
-    return [
-        _check("proc", _see_proc, "mount this PID namespace's /proc, without hidepid"),
-        _check("pidfd", _see_pidfd, "allow system calls 424 and 434"),
-    ]
-
-
-def _cgroup_checks(host: Callable[[], _Host]) -> list[_Json]:
-    """`host` raises where there is no cgroup2."""
-    return [
-        _check("cgroup2", lambda: _see_cgroup2(host()), "mount cgroup2 read-write"),
-        _check("cgroup_kill", _see_cgroup_kill, "use Linux 5.14 or later"),
-        _check("privilege", lambda: _see_privilege(host), "use sudo"),
-        _check("service_manager", lambda: _see_service_manager(host), "install D-Bus and busctl"),
-    ]
-
-
-def _require(findings: Iterable[_Json], **report: Any) -> None:
-    for check in findings:
-        if check["required"] and check["ok"] is False:
-            reason = f"{check['name']}: {check['seen']}; {check['fix']}"
-            raise Refused(reason, check["name"], **report)
-
-
-def _checked_host(limit_tasks: bool = False) -> _Host:
-    """Every acting command starts here, with preflight's required checks."""
-    host = functools.cache(lambda: _find_host(limit_tasks))
-    _require(_process_checks() + _cgroup_checks(host))
-    return host()
-
-
-def preflight(operator: Union[str, int, None] = None) -> _Json:
-    """Report what this host offers, changing nothing."""
-    checks = _process_checks() + _cgroup_checks(functools.cache(_find_host))
-    if operator is not None:
-        checks.append(_check("operator", lambda: _see_operator(operator), "name such an account"))
-    checks += [
-        _check("offline_boundary", _see_offline_boundary, "use --allow-network", required=False),
-        _check("task_limit", _see_task_limit, "enable it, or omit --tasks", required=False),
-        _check("fanotify", _see_fanotify, "use sudo, on Linux 5.15+", required=False),
-    ]
-    report = {
-        "schema": "eggcracker.preflight.v1",
-        **_source(),
-        "kernel": os.uname().release,
-        "python": sys.version.split()[0],
-        "changes_made": False,
-        "checks": checks,
-    }
-    _require(checks, **report, result="PREFLIGHT_BLOCKED")
-    return {**report, "result": "PREFLIGHT_PASSED"}
+def _above(directory: str, file: str) -> list[str]:
+    """This file, in each cgroup above that has it."""
+    paths = [f"{directory[: slash.start()]}/{file}" for slash in re.finditer("/", directory)]
+    return [path for path in paths if not _is_gone(path)]
 
 
 # ---- The keeper, and the cgroup that we own ----
 
 
-class _Site(NamedTuple):
-    """The directories of an owned cgroup."""
+class _Host(NamedTuple):
+    mount: str  # of cgroup2
+    pids_mount: Optional[str]  # of the pids controller, on a hybrid host
+    bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
+    home: str  # the name of the cgroup that the owned one goes below
 
-    name: str
+
+class _Site(NamedTuple):
+    """Where an owned cgroup is."""
+
     directory: str
     twin: Optional[str]  # in the v1 pids hierarchy, if --tasks has made it
     managed: bool  # a scope, which systemd must remove itself or it may keep the unit
 
 
-def _locate(host: _Host, keeper: int, unit: str) -> _Site:
-    """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
-    above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
-    twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
-    managed = host.systemd and above.endswith(".slice")
-    return _Site(f"{above}/{unit}", f"{host.mount}{above}/{unit}", twin, managed)
-
-
-def _remove(directory: Optional[str]) -> bool:
-    """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
-    if directory is None:
-        return True
-    with suppress(OSError):  # it is busy or gone, and the look below tells which
-        for path in _walk(directory):
-            os.rmdir(path)
-    return _is_gone(directory)
-
-
-def _require_cleared(site: _Site) -> None:
-    clear = _is_gone if site.managed else _remove
-    if not _wait(lambda: _remove(site.twin) and clear(site.directory)):
-        reason = f"the cgroup {os.path.basename(site.name)} is left; empty and rmdir it"
-        raise Unproven(reason, "cleanup_failed")
-
-
-def _keep(host: _Host, unit: str, link: socket.socket) -> None:
-    """The keeper. It answers pings as the canary, and its leaf stops systemd from deleting the
-    scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
-    with suppress(OSError), ExitStack() as undo:  # any failure here counts as a hang-up
-        supervisor = _Process(undo, os.getppid())  # a host program's fork may hold the link open
-        while supervisor.fd not in _readable([link.fileno(), supervisor.fd], None):
-            ping = link.recv(16)
-            if not ping:
-                break
-            link.send(ping)
+def _keep(host: _Host, unit: str, supervisor: int, link: socket.socket) -> None:
+    """The keeper. It answers as the canary, and its leaf stops systemd from deleting the scope.
+    When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
+    with suppress(OSError):  # any failure here counts as a hang-up
+        # `supervisor` is a pidfd, since a host program's fork may hold the link open.
+        while supervisor not in _readable([link.fileno(), supervisor], -1) and link.recv(16):
+            link.send(b"alive")
     site = _locate(host, os.getpid(), unit)
-    while not (_remove(f"{site.directory}/target") and _remove(site.twin)):
+
+    def clear() -> bool:
         with suppress(OSError):
             _write(f"{site.directory}/target/cgroup.kill", 1)
-        time.sleep(0.02)
+        return _remove(f"{site.directory}/target") and _remove(site.twin)
+
+    _wait(clear, float("inf"))
     if not site.managed and not _remove(site.directory):  # so we are in it, and must step out
-        _write(f"{os.path.dirname(site.directory)}/cgroup.procs", os.getpid())
+        _move(0, os.path.dirname(site.directory))
         _wait(lambda: _remove(site.directory))
 
 
 class _Keeper:
     """The supervisor's side of the keeper."""
 
-    def __init__(self, undo: ExitStack, host: _Host) -> None:
+    def __init__(self, attempt: _Attempt, host: _Host, keep: Any = _keep, *fds: int) -> None:
+        self.attempt = attempt
+        self.host = host
         self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
-        self.process, self.link = _spawn(undo, lambda link: _keep(host, self.unit, link))
-        if not self.answers():
-            raise Refused("the keeper did not start; try again", "canary_lost")
+        supervisor = _Process(attempt.undo, os.getpid()).fd
+        role = functools.partial(keep, host, self.unit, supervisor)
+        self.process, self.link = _spawn(attempt.undo, role, supervisor, *fds)
 
     def answers(self) -> bool:
-        ping = os.urandom(16)
         try:
-            self.link.send(ping)
-            return self.link.recv(16) == ping
+            self.link.send(b"ping")
+            return self.link.recv(16) == b"alive"
         except OSError:
             return False
 
-    def dismiss(self) -> None:
-        """Give it a moment to clean up, and then end it."""
-        if not self.process.exited():
-            self.link.shutdown(socket.SHUT_WR)
-            _readable([self.process.fd], 1)
+    def make_cgroup(self, *children: _Process, limits: Iterable[str] = ()) -> _Cgroup:
+        """Make the owned cgroup. Returns its leaf `target`, with these children of ours in it."""
+        pids = [process.pid for process in (self.process, *children)]
+        if self.host.bus:
+            _start_scope(self.host, self.unit, pids, limits)
+        site = _locate(self.host, self.process.pid, self.unit)
+        self.attempt.undo.callback(self.dismiss, site)
+        if not self.host.bus:
+            os.mkdir(site.directory, 0o755)
+        for leaf, members in (("keeper", pids[:1]), ("target", pids[1:])):
+            os.mkdir(f"{site.directory}/{leaf}", 0o755)
+            for pid in members:
+                _move(pid, f"{site.directory}/{leaf}")
+        self.attempt.cgroups.append(f"{site.directory}/target")
+        return _Cgroup(self.attempt.undo, f"{site.directory}/target")
+
+    def dismiss(self, site: _Site) -> None:
+        """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
+        self.link.shutdown(socket.SHUT_WR)
+        _readable([self.process.fd], 1)
         self.process.signal(signal.SIGKILL)
+        _require_cleared(site)
 
 
-def _start_scope(host: _Host, unit: str, pids: list[int], limits: Sequence[str]) -> None:
+def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str]) -> None:
     """systemd places the processes itself, since from an ssh login we have no right to."""
     import subprocess
 
@@ -773,364 +714,203 @@ def _start_scope(host: _Host, unit: str, pids: list[int], limits: Sequence[str])
         raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
 
 
-class _Scope:
-    """A fresh cgroup of our own. The keeper is in one leaf, and the other is the target."""
-
-    def __init__(
-        self,
-        undo: ExitStack,
-        host: _Host,
-        child: Optional[_Process] = None,
-        limits: Sequence[str] = (),
-    ) -> None:
-        self.keeper = _Keeper(undo, host)
-        if host.bus:
-            pids = [process.pid for process in (self.keeper.process, child) if process]
-            _start_scope(host, self.keeper.unit, pids, limits)
-        self.site = _locate(host, self.keeper.process.pid, self.keeper.unit)
-        undo.callback(self.close)
-        if not host.bus:
-            os.mkdir(self.site.directory, 0o755)
-        for leaf in ("keeper", "target"):
-            os.mkdir(f"{self.site.directory}/{leaf}", 0o755)
-        _Cgroup(undo, host.mount, f"{self.site.name}/keeper").admit(self.keeper.process)
-        self.target = _Cgroup(undo, host.mount, f"{self.site.name}/target")
-        if child:
-            self.target.admit(child)
-
-    def close(self) -> None:
-        """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
-        self.keeper.dismiss()
-        _require_cleared(self.site)
+def _locate(host: _Host, keeper: int, unit: str) -> _Site:
+    """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
+    above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
+    twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
+    return _Site(f"{host.mount}{above}/{unit}", twin, above.endswith(".slice") and _has_systemd())
 
 
-# ---- Authority: could the workload have left its cgroup? ----
+def _remove(directory: Optional[str]) -> bool:
+    """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
+    if directory is None:
+        return True
+    for folder in reversed(list(_walk(directory))):
+        with suppress(OSError):  # it is busy or gone, and the look below tells which
+            os.rmdir(folder)
+    return _is_gone(directory)
 
 
-class _Powers(NamedTuple):
-    uids: frozenset[int]  # real, effective, saved and filesystem
-    gids: frozenset[int]
-    capable: bool
+def _require_cleared(site: _Site) -> None:
+    clear = _is_gone if site.managed else _remove
+    if not _wait(lambda: _remove(site.twin) and clear(site.directory)):
+        raise Unproven(f"{site.directory} is left; empty and rmdir it", "cleanup_failed")
 
 
-def _powers(pids: Iterable[int]) -> set[_Powers]:
-    """The credentials among these processes. Each thread has its own."""
-    found = set()
-    deadline = time.monotonic() + 1  # a kill is waiting
-    queue = [(pid, True) for pid in pids]
-    for task, is_leader in queue:
-        if time.monotonic() > deadline:
-            raise TimeoutError("there are too many threads to read")
-        try:
-            status = _proc(task, "status")
-        except ProcessLookupError:
-            continue
-        uids = _status_field(status, "Uid")
-        gids = _status_field(status, "Gid") + _status_field(status, "Groups")
-        capable = int(_status_field(status, "CapPrm")[0], 16) != 0
-        found.add(_Powers(frozenset(map(int, uids)), frozenset(map(int, gids)), capable))
-        if is_leader and _status_field(status, "Threads") != ["1"]:
-            queue += [(thread, False) for thread in _threads(task)]
-    return found
+# ---- The host, and preflight ----
 
 
-def _way_out(host: _Host, powers: Iterable[_Powers], cgroups: Iterable[str]) -> Optional[str]:
-    """How processes with these powers could leave these cgroups, if they could."""
-    # A move takes write access to cgroup.procs in a common ancestor of both ends.
-    above = {name[: slash.start()] for name in cgroups for slash in re.finditer("/", name)}
-    doors = [os.stat(f"{host.mount}{name}/cgroup.procs") for name in above]
-    for uids, gids, capable in powers:
-        if uids & {0, os.geteuid()}:
-            return "the workload ran as root, or as the supervisor's user"
-        if capable:
-            return "the workload had capabilities"
-        for door in doors:
-            by_group = door.st_gid in gids and door.st_mode & stat.S_IWGRP
-            if door.st_uid in uids or by_group or door.st_mode & stat.S_IWOTH:
-                return "the workload's user could move processes to a cgroup above"
-        if not all(_is_gone(f"/run/user/{uid}/systemd/private") for uid in uids):
-            return "the workload's user has a systemd manager, which can move or start processes"
-    return None
+def preflight(operator: Union[str, int, None] = None) -> _Json:
+    """Report what this host offers, changing nothing."""
+    rows = _REQUIRED.copy()
+    if operator is not None:
+        rows.append(("operator", lambda: _see_operator(str(operator)), "name an account, not root"))
+    checks = [_check(*row) for row in rows + _OPTIONAL]
+    report = {
+        "schema": "eggcracker.preflight.v1",
+        **_source(),
+        "kernel": os.uname().release,
+        "python": sys.version.split()[0],
+        "changes_made": False,
+        "checks": checks,
+    }
+    _require(checks, **report, result="PREFLIGHT_BLOCKED")
+    return {**report, "result": "PREFLIGHT_PASSED"}
 
 
-class _Census(NamedTuple):
-    processes: int
-    way_out: Optional[str]
+_Seen = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
 
 
-def _census(host: _Host, pids: Collection[int], *cgroups: str) -> _Census:
+def _check(name: str, see: Callable[[], _Seen], fix: str, required: bool = True) -> _Json:
     try:
-        return _Census(len(pids), _way_out(host, _powers(pids), cgroups))
-    except OSError:
-        return _Census(len(pids), "the workload's powers could not be read")
+        ok, seen = see()
+    except Exception as error:
+        if getattr(error, "errno", None) in _OUT_OF_DESCRIPTORS:  # which says nothing of the host
+            raise Refused(*_explain(error)) from error
+        ok, seen = False, _brief(error)
+    remedy = fix if ok is False else None
+    return {"name": name, "required": required, "ok": ok, "seen": seen, "fix": remedy}
 
 
-# ---- The kill, its proof and its receipt ----
+def _require(answers: Iterable[_Json], **report: Any) -> None:
+    for check in answers:
+        if check["required"] and check["ok"] is False:
+            raise Refused("{name}: {seen}; {fix}".format(**check), check["name"], **report)
 
 
-class _Proof(NamedTuple):
-    """What was observed after a kill."""
-
-    held: bool  # some processes were stopped through pidfds
-    populated: bool
-    milliseconds: Optional[float]
-    survivors: frozenset[int]
-    descendants: int
-    canary: bool
-    strays: frozenset[int] = frozenset()  # processes that the tree may have lost
-    unaided: bool = False  # a command had ended by itself, and left nothing to kill
+def _see_proc() -> _Seen:
+    _read("/proc/1/stat")  # which hidepid denies
+    there, here = os.readlink("/proc/self"), os.getpid()
+    return int(there) == here, "/proc shows pid 1; asked whether it is this PID namespace's"
 
 
-def _stop(processes: Iterable[_Process]) -> None:
-    for process in processes:
-        process.signal(signal.SIGSTOP)
+def _see_pidfd() -> _Seen:
+    with ExitStack() as undo:
+        return _Process(undo, os.getpid()).signal(0), "pidfd_open and pidfd_send_signal answer"
 
 
-def _kill(
-    cgroup: _Cgroup,
-    held: Collection[_Process],
-    keeper: _Keeper,
-    began: float,
-    wake_wrappers: Callable[[], None] = lambda: None,
-) -> _Proof:
-    """Kill a cgroup and the held processes, wherever those are, and look at what is left."""
-
-    def strike() -> bool:
-        # Before Linux 6.14 a fork can outrun cgroup.kill, so it is repeated. It can also miss a
-        # process whose main thread has exited, so the pidfds get SIGKILL too.
-        cgroup.kill()
-        for process in held:
-            process.signal(signal.SIGKILL)
-        wake_wrappers()  # a PID namespace's init cannot exit until all in there are reaped
-        return _wait(lambda: not cgroup.populated(), 0.25)  # and then strike again
-
-    empty = _wait(strike)
-    milliseconds = None
-    if empty:
-        milliseconds = round((time.monotonic() - began) * 1000, 3)
-        _wait(lambda: all(process.exited() for process in held))
-    left = cgroup.members()
-    survivors = frozenset(left.pids | {process.pid for process in held if not process.exited()})
-    canary = keeper.answers()
-    return _Proof(bool(held), not empty, milliseconds, survivors, left.descendants, canary)
+def _see_cgroup2() -> _Seen:
+    layout = "hybrid" if _hierarchy("cgroup") else "unified"
+    if os.statvfs(_find_host().mount).f_flag & os.ST_RDONLY:
+        return False, f"cgroup2, {layout}, read-only"
+    return True, f"cgroup2, {layout}, read-write"
 
 
-def _judge(proof: Optional[_Proof]) -> str:
-    """The only place where a kill becomes a success. Anything less raises Unproven."""
-    if proof is None:
-        raise Unproven("nothing was observed; check by hand")
-    if proof.populated or proof.survivors:
-        raise Unproven("the target outlived SIGKILL; look for frozen or D tasks", "survivors")
-    if not proof.canary:
-        raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
-    if proof.strays:
-        reason = "a process ended in mid-capture and may have left orphans; look at `pids`"
-        raise Unproven(reason, "capture_incomplete")
-    return "EXITED" if proof.unaided else "TERMINATED"
+def _see_cgroup_kill() -> _Seen:
+    mount = _hierarchy("cgroup2")
+    for folder in _walk(mount) if mount else ():
+        found = os.access(f"{folder}/cgroup.kill", os.F_OK)
+        if os.access(f"{folder}/cgroup.type", os.F_OK):  # the root cgroup has neither file
+            return found, f"a cgroup {'has' if found else 'lacks'} cgroup.kill"
+    return None, "no cgroup below the root to look in"
 
 
-def _sha256(fd: int, progress: Callable[[], None] = lambda: None) -> str:
-    digest = hashlib.sha256()
-    for chunk in iter(lambda: os.read(fd, 1 << 20), b""):
-        digest.update(chunk)
-        progress()
-    return digest.hexdigest()
-
-
-def _commit(folder: str) -> Optional[str]:
-    """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
-
-    def start_of(name: str) -> str:
-        with ExitStack() as undo:  # in /tmp it may be anyone's, and a FIFO or endless
-            fd = _closing(undo, os.open(f"{folder}/{name}", os.O_RDONLY | os.O_NONBLOCK))
-            return os.fsdecode(os.read(fd, 1 << 20))
-
-    try:
-        if '\nname = "eggcracker"\n' not in start_of("pyproject.toml"):
-            return None
-        head = start_of(".git/HEAD").removeprefix("ref:").strip()
-        if "/" not in head:
-            text = head
-        elif _is_gone(f"{folder}/.git/{head}"):
-            text = start_of(".git/packed-refs")
-        else:
-            text = start_of(f".git/{head}")
-    except (OSError, ValueError):
-        return None
-    found = re.search(rf"(?m)^([0-9a-f]{{40,64}})(?: {re.escape(head)})?$", text)
-    return found[1] if found else None
-
-
-@functools.cache  # a watch goes on with this code after its file is replaced
-def _source() -> _Json:
-    digest = None
-    with suppress(FileNotFoundError), open(__file__, "rb") as file:  # it was piped into Python
-        digest = _sha256(file.fileno())
-    return {"source_sha256": digest, "source_commit": _commit(os.path.dirname(__file__) or ".")}
-
-
-class _Details(TypedDict, total=False):
-    """The keys that only some receipts have. _Attempt.receipt spells all the others."""
-
-    pids: Optional[list[int]]
-    placement: Optional[str]
-    exit_status: int
-    ended_within_grace: Optional[bool]
-    tasks_limit: Optional[int]
-    tasks_limit_hit: Optional[bool]
-    network_protocol: str
-    network_destination: str
-    hint: str
-    profile: str
-    evidence: _Json
-
-
-class _Attempt:
-    """The notes on one attempt, as a `with` block. Leaving the block cleans up, and then raises
-    Refused or Unproven unless every step succeeded."""
-
-    def __init__(self, mode: str, trigger: Optional[str], subject: str, caveat: str) -> None:
-        self.mode = mode
-        self.trigger = trigger
-        self.subject = _brief(subject)
-        self.caveat = caveat  # what a success does not show
-        self.time = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        self.undo = ExitStack()
-        self.source: _Json = {"source_sha256": None, "source_commit": None}
-        self.acted = False  # the target was signalled, or the command let go
-        self.census: Optional[_Census] = None
-        self.proof: Optional[_Proof] = None
-        self.details: _Details = {}
-        self.clean: Optional[bool] = None
-        self.archive: Callable[[_Json], None] = lambda receipt: None
-
-    def check_host(self, limit_tasks: bool = False) -> _Host:
-        self.source = _source()
-        if self.source["source_sha256"] is None:
-            raise Refused("a receipt must name its source; run the script from a file")
-        return _checked_host(limit_tasks)
-
-    def hurry(self) -> None:
-        if _hurry():
-            self.undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-
-    def heed_interrupts(self) -> None:
-        """The command blocks signals, and looks for them at the last moment that it can refuse."""
-        if _IS_COMMAND and not self.acted and signal.sigpending() & _INTERRUPTS:
-            raise Refused("a signal arrived before anything was done; try again", "interrupted")
-
-    def prove(self, proof: _Proof) -> None:
-        self.proof = proof
-        if proof.populated or proof.survivors or proof.strays:
-            self.details["pids"] = sorted(proof.survivors or proof.strays)[:100]
-        _judge(proof)
-
-    def receipt(self, failure: Optional[_Failure] = None) -> _Json:
-        census, proof = self.census, self.proof
-        if isinstance(failure, Unproven):
-            result = "UNPROVEN"
-            conclusion = "may be alive or have left something behind; nothing is proven"
-        elif failure:
-            result = "REFUSED"
-            conclusion = "was not touched; nothing is proven"
-        elif not self.acted:
-            result = "DRY_RUN"
-            conclusion = "would be killed; nothing was touched"
-        else:
-            result = _judge(proof)
-            conclusion = "is gone: its cgroup read populated 0 and the canary answered; "
-            conclusion += self.caveat
-        receipt = {
-            "schema": "eggcracker.receipt.v1",
-            "mode": self.mode,
-            "time": self.time,
-            **self.source,
-            "trigger": self.trigger,
-            "target_processes": census and census.processes,
-            "authority": census and ("shared" if census.way_out else "outside"),
-            "result": result,
-            "primitive": proof and ("pidfd-stop+cgroup.kill" if proof.held else "cgroup.kill"),
-            "root_populated": proof and int(proof.populated),
-            "target_survivors": proof and len(proof.survivors),
-            "descendant_cgroups_checked": proof and proof.descendants,
-            "trigger_to_empty_ms": proof and proof.milliseconds,
-            "cleanup_complete": self.clean,
-            "canary_survived": proof and proof.canary,
-            "conclusion": f"{self.subject} {conclusion}.",
-            "authority_reason": census and census.way_out,
-            **self.details,
-        }
-        if failure:
-            receipt.update(reason_code=failure._code, reason=str(failure))
-            if self.mode == "probe" or failure._code == "not_found":
-                receipt.update(reason=None, pids=None)  # publish no path, and no mistyped command
-        return receipt
-
-    def failure(self, error: BaseException) -> _Failure:
-        """Whatever was raised, it is a refusal only if nothing had been done."""
-        kind = Unproven if self.acted else Refused
-        failure = kind(*_explain(error))
-        failure.receipt = self.receipt(failure)
-        return failure
-
-    def __enter__(self) -> "_Attempt":
-        return self
-
-    def __exit__(self, _kind: object, error: Optional[BaseException], _trace: object) -> None:
-        try:
-            self.undo.close()
-            self.clean = True
-        except Exception as later:
-            self.clean = False
-            error = error or later
-        try:
-            self.archive(self.failure(error).receipt if error else self.receipt())
-        except Exception as later:
-            error = error or later
-        if isinstance(error, (KeyboardInterrupt, SystemExit)):
-            raise error
-        if error:
-            raise self.failure(error) from error
-
-
-# ---- The probe ----
-
-
-def _test_tree(link: socket.socket) -> None:
-    """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
+def _see_privilege() -> _Seen:
     if os.geteuid() == 0:
-        os.setgroups([])
-        os.setresgid(_NOBODY, _NOBODY, _NOBODY)
-        os.setresuid(_NOBODY, _NOBODY, _NOBODY)
-    link.settimeout(60)
-    if link.recv(16) == b"go":
-        if os.fork() == 0:
-            link.send(b"%d" % os.getpid())
-        link.recv(16)
+        return True, "root"
+    host = _find_host()
+    return os.access(host.bus or host.mount + host.home, os.W_OK), "not root"
 
 
-def probe() -> _Json:
-    """Start a harmless parent and child, kill them as any target is killed, and prove it."""
-    caveat = "this does not show that any real workload is contained"
-    with _Attempt("probe", "probe", "The test tree", caveat) as attempt:
-        host = attempt.check_host()
-        parent, link = _spawn(attempt.undo, _test_tree)
-        scope = _Scope(attempt.undo, host, parent)
-        link.send(b"go")
-        answer = link.recv(512).decode()
-        if not answer.isdigit():
-            raise Refused(f"the test tree did not start: {answer}; try again", "admission")
-        child = _Process(attempt.undo, int(answer))
-        pids = {parent.pid, child.pid}
-        if scope.target.members().pids != pids or child.exited():
-            raise Refused("the test tree is not in its cgroup; try again", "admission")
-        attempt.census = _census(host, pids, scope.target.name)
-        attempt.heed_interrupts()
-        attempt.acted = True
-        began = time.monotonic()
-        _stop([parent, child])
-        attempt.prove(_kill(scope.target, [parent, child], scope.keeper, began))
-    return attempt.receipt()
+def _see_service_manager() -> _Seen:
+    bus = _has_systemd() and _find_host().bus
+    if bus:
+        return bool(_busctl()) and not _is_gone(bus), "systemd, which takes its bus and busctl"
+    return True, "no systemd, or it has delegated this cgroup"
+
+
+def _see_operator(name: str) -> _Seen:
+    account = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    return account.pw_uid != 0, "the operator has an account"
+
+
+def _see_offline_boundary() -> _Seen:
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return False, "no access to /dev/net/tun"
+    if int(_status(os.getpid(), "CapEff"), 16) & _CAP_SYS_ADMIN:
+        return True, "/dev/net/tun and CAP_SYS_ADMIN"
+    return None, "/dev/net/tun; user namespaces were not tried"
+
+
+def _see_task_limit() -> _Seen:
+    host = _find_host()
+    if host.pids_mount:
+        return True, "the pids controller, in cgroup v1"
+    above = host.mount if _has_systemd() else host.mount + host.home
+    controllers = _read(f"{above}/cgroup.subtree_control").split()
+    return "pids" in controllers, f"the controllers {controllers}"
+
+
+def _see_fanotify() -> _Seen:
+    os.close(_libc("fanotify_init", _FAN_REPORT_PIDFD, os.O_RDONLY))
+    return True, "fanotify, with pidfds"
+
+
+_REQUIRED: list[Any] = [
+    ("proc", _see_proc, "mount this PID namespace's /proc, without hidepid"),
+    ("pidfd", _see_pidfd, "allow system calls 424 and 434"),
+    ("cgroup2", _see_cgroup2, "mount cgroup2 read-write"),
+    ("cgroup_kill", _see_cgroup_kill, "use Linux 5.14 or later"),
+    ("privilege", _see_privilege, "use sudo, a systemd user manager or a delegated cgroup"),
+    ("service_manager", _see_service_manager, "install D-Bus and busctl"),
+]
+_OPTIONAL = [
+    ("offline_boundary", _see_offline_boundary, "use --block-network or --allow-network", False),
+    ("task_limit", _see_task_limit, "enable pids, or omit --tasks", False),
+    ("fanotify", _see_fanotify, "use sudo, on Linux 5.15+", False),
+]
+
+
+def _find_host(may_nest: bool = True) -> _Host:
+    """See where a cgroup of our own can go without leaving the caller's limits behind."""
+    mount = _hierarchy("cgroup2")
+    if mount is None:
+        raise OSError("no cgroup2 is mounted from its root")
+    pids_mount = _hierarchy("cgroup", "pids")
+    caller = _cgroup_of(os.getpid())
+    if not _has_systemd() or (may_nest and _is_delegated(mount, caller)):
+        return _Host(mount, pids_mount, None, caller)
+    uid = os.geteuid()
+    bus, manager, default = "/run/dbus/system_bus_socket", "", "system"
+    if uid != 0:
+        bus, default = f"/run/user/{uid}/bus", "app"
+        manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
+    slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))+", caller)  # an ssh login is in none
+    return _Host(mount, pids_mount, bus, slices[0] if slices else f"{manager}/{default}.slice")
+
+
+def _has_systemd() -> bool:
+    """False in a PID namespace, where the host's systemd would misread our pids."""
+    return not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
+
+
+def _is_delegated(mount: str, name: str) -> bool:
+    """Whether systemd has given us the unit that this cgroup is in. A user manager is marked as
+    delegated, but the units below it are that manager's."""
+    unit = re.match(r"(.*(\.slice|/user@\d+\.service))?/[^/]+\.(service|scope)", name)
+    if unit is None:
+        return False
+    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(mount + unit[0]))
+    return bool(marked) and os.access(mount + unit[0], os.W_OK)
+
+
+def _busctl() -> Optional[str]:
+    import shutil
+
+    return shutil.which("busctl", path=f"{_PATH}:/run/current-system/sw/bin")  # the last is NixOS's
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _hierarchy(kind: str, option: str = "") -> Optional[str]:
+    """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
+    row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
+    for point in map(_unescape, re.findall(row, _read("/proc/self/mountinfo"))):
+        if not _is_gone(f"{point}/cgroup.procs"):
+            return point
+    return None
 
 
 # ---- The command line of preflight and the probe ----
@@ -1138,151 +918,502 @@ def probe() -> _Json:
 _STDIN, _STDOUT, _STDERR = range(3)
 _PREFLIGHT = "--preflight-only"
 _PROBE = "--i-understand-this-kills-a-test-tree"
-_STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3, "UNAPPROVED": 4}
+_STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3}
 
 
-def _send(fd: int, data: bytes, seconds: Optional[float]) -> bytes:
-    """Write for as long as the reader makes room within this time, and return what is left."""
-    while data and _poll({fd: select.POLLOUT}, seconds):
-        try:
-            written = os.write(fd, data[: select.PIPE_BUF])  # a ready pipe takes this much at once
-        except BlockingIOError:
-            break
-        data = data[written:]
-    return data
-
-
-def _say(fd: int, text: str, seconds: Optional[float] = _PATIENCE) -> bool:
+def _outcome(call: Callable[[], Any]) -> tuple[_Json, Optional[_Failure]]:
     try:
-        return not _send(fd, f"{text}\n".encode(), seconds)
-    except OSError:
-        return False
+        return call(), None
+    except Exception as error:
+        failure = error if isinstance(error, _Failure) else Unproven(*_explain(error))
+        return failure.receipt, failure
 
 
 def _render(report: _Json, fd: int) -> str:
     """One line of JSON. A terminal gets a line for each key, or for each check of a preflight."""
-    if not os.isatty(fd):
-        return json.dumps(report)
-    if "checks" not in report:
-        return json.dumps(report, indent=2)
-    checks = ",\n".join(f"    {json.dumps(check)}" for check in report["checks"])
-    facts = {key: value for key, value in report.items() if key not in ("checks", "result")}
-    text = json.dumps({**facts, "checks": [], "result": report["result"]}, indent=2)
-    return text.replace('"checks": []', f'"checks": [\n{checks}\n  ]')
+    text = json.dumps(report, indent=2 if os.isatty(fd) else None)
+    return re.sub(r"\n {6}|\n {4}(?=})", " ", text) if "checks" in report else text
 
 
-def _outcome(call: Callable[[], _Json]) -> tuple[_Json, Optional[_Failure]]:
-    try:
-        return call(), None
-    except _Failure as failure:
-        return failure.receipt, failure
-    except Exception as error:
-        unforeseen = Unproven(*_explain(error))
-        return unforeseen.receipt, unforeseen
+def _say(fd: int, text: str) -> bool:
+    with suppress(OSError):
+        with open(fd, "w", closefd=False) as stream:
+            print(text, file=stream)
+        return True
+    return False
 
 
-def _report(call: Callable[[], _Json], seconds: Optional[float] = _PATIENCE) -> int:
+def _report(call: Callable[[], _Json], say: Callable[[int, str], bool] = _say) -> int:
     """Make a call, print what came of it, and return the exit status."""
     receipt, failure = _outcome(call)
     if failure:
-        _say(_STDERR, f"eggcracker: {failure}")
-    if not _say(_STDOUT, _render(receipt, _STDOUT), seconds):
-        _say(_STDERR, "eggcracker: the receipt could not be written; see to the output", 0)
+        say(_STDERR, f"eggcracker: {failure}")
+    if not say(_STDOUT, _render(receipt, _STDOUT)):
+        say(_STDERR, "eggcracker: the receipt could not be written; see to the output")
         return 1
     return _STATUS.get(receipt.get("result", ""), 0)
 
 
-def _take_signals(block: bool = True) -> None:
+def _block_signals() -> None:
     """Nothing may cut a kill short or suspend a deadline. A SIGHUP that nohup ignores stays so."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # no lost status
-    blocked = signal.valid_signals() if block else set()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel reaps our children
+    blocked = signal.valid_signals()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        blocked.discard(signal.SIGHUP)
+        blocked.remove(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-class _Once(argparse.Action):
-    """Store a value, or True for a flag. A second one is an error, and never wins silently."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
-        if self.dest in namespace:
-            parser.error(f"did not expect {flag} twice")
-        setattr(namespace, self.dest, True if self.nargs == 0 else values)
-
-
-def _text(word: str) -> str:
-    if not word or word.startswith("--"):
-        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
-    return word
+def _prove_main(words: list[str]) -> None:
+    """Exit, if these words ask for preflight or the probe. Anything else is for the last part."""
+    others = "=".join(word for word in words if word != _PREFLIGHT)
+    operator = re.fullmatch(r"|--operator=(\w[^=]*)", others)
+    if words == [_PROBE]:
+        _block_signals()
+        os._exit(_report(probe))  # no output is buffered, and no later line is run
+    if operator and words.count(_PREFLIGHT) == 1:
+        _block_signals()
+        os._exit(_report(lambda: preflight(operator[1])))
 
 
-class _Parser(argparse.ArgumentParser):
-    """The parser of one command. An error is one line, which ends with the command's form."""
-
-    def __init__(self, form: str, about: str, example: str, misuse: int = 2) -> None:
-        super().__init__(
-            usage=f"eggcracker {form}",
-            description=about,
-            epilog=f"examples (SPEC.md is the manual):\n  {example}\n\n"
-            f"To try it on a harmless tree of its own:\n  sudo eggcracker {_PROBE}",
-            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        self.misuse = misuse
-        self.add_argument("--version", action="version", version=f"eggcracker {__version__}")
-
-    def error(self, message: str) -> NoReturn:
-        form = " ".join(str(self.usage).split())
-        _say(_STDERR, f"eggcracker: {_brief(message)}; use {form}, or see --help")
-        sys.exit(self.misuse)
-
-
-def _prove_main(words: list[str]) -> int:
-    about = "See whether this host can prove a kill, changing nothing; or prove one."
-    form = f"({_PREFLIGHT} [--operator USER] | {_PROBE})"
-    parser = _Parser(form, about, f"eggcracker {_PREFLIGHT} --operator alice")
-    verbs = parser.add_mutually_exclusive_group(required=True)
-    verbs.add_argument(_PREFLIGHT, action=_Once, nargs=0, help="only read, and report")
-    verbs.add_argument(_PROBE, action=_Once, nargs=0, help="start two processes, and kill them")
-    about = "also check that this is an account other than root"
-    parser.add_argument("--operator", action=_Once, type=_text, metavar="USER", help=about)
-    options = vars(parser.parse_args(words))
-    if _PROBE in words and "operator" in options:
-        parser.error("did not expect '--operator'")
-    _take_signals()
-    if _PROBE in words:
-        return _report(probe)
-    return _report(lambda: preflight(options.get("operator")))
-
-
-# Only `--operator USER` can come before these two commands.
-if _IS_COMMAND and {_PREFLIGHT, _PROBE} & set(sys.argv[1:4]) and sys.argv[1].startswith("-"):
-    os._exit(_prove_main(sys.argv[1:]))  # no output is buffered, and no later line is run
+if _IS_COMMAND:
+    _prove_main(sys.argv[1:])
 
 
 # ==== 2 Capture: choose running processes, refuse the protected, stop and move them ===============
 
-__all__ += ["kill_cgroup", "kill_tree"]
+import itertools
+import resource
+import threading
+from collections import defaultdict
 
+__all__ += ["kill_cgroup", "kill_tree"]
 _Path = Union[str, os.PathLike[str]]
+
+
+def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
+    """Kill a running process, its descendants and the sessions that they lead, and prove it."""
+    with _Attempt("kill", "operator", f"The tree of pid {pid}", _TREE_CAVEAT) as attempt:
+        target = _Target(attempt, attempt.check_host())
+        if not isinstance(pid, int) or not 0 < pid < 2**31:
+            raise Refused(f"{pid!r} is not a pid; give one positive process id", "bad_pid")
+        with suppress(ProcessLookupError):
+            owner = _process_of(pid)
+            if owner != pid:
+                raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
+        target.add_tree(pid, lambda _: True)
+        _carry_out(target, _capture, dry_run, journal)
+    return attempt.receipt()
+
+
+def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
+    """Kill all that is in a cgroup and below it, and prove it. The directory stays."""
+    caveat = "this misses any process that left earlier, and a manager may restart it"
+    with _Attempt("kill", "operator", f"All in the cgroup {path}", caveat) as attempt:
+        target = _Target(attempt, attempt.check_host())
+        directory = _cgroup_directory(target.host, os.fspath(path))
+        target.add_cgroup(directory)
+        # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
+        # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
+        is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
+        _carry_out(target, _capture if is_unit else _kill_in_place, dry_run, journal)
+    return attempt.receipt()
+
+
+def _carry_out(target: "_Target", kill: Any, dry_run: bool, path: Optional[_Path] = None) -> None:
+    """Kill a target in one of the two ways below, or only list it."""
+    attempt = target.attempt
+    journal = _Journal(attempt, path)
+    if dry_run:
+        if kill is _kill_in_place:
+            members = target.cgroups[0].members()
+        else:
+            members = target.list_alive()
+            attempt.cgroups.append(target.home)
+        attempt.count(members)
+        attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
+        return
+    _hurry(attempt.undo)
+    try:
+        kill(target, journal)
+    except BaseException:
+        if attempt.acted:
+            target.abandon()
+        raise
+    journal.phase("empty")
+
+
+def _kill_in_place(target: "_Target", journal: "_Journal") -> None:
+    """Kill a cgroup that no manager will remove before the proof is read."""
+    (cgroup,) = target.cgroups
+    keeper = _Keeper(target.attempt, target.host)
+    journal.phase("armed")
+    target.stop()
+    members = cgroup.members()
+    target.take_from(cgroup, members.pids - members.threads)  # their main threads have exited
+    _kill(target.attempt, keeper, cgroup, target.held.values())
+
+
+def _capture(target: "_Target", journal: "_Journal") -> None:
+    """Stop running processes, bring them into a cgroup of ours, and kill them there."""
+    attempt = target.attempt
+    keeper = _Keeper(attempt, target.host)
+    owned = keeper.make_cgroup()
+    journal.phase("armed")
+    # All is held before the first signal, so that what cannot be held is refused untouched.
+    # But no listing spares a cgroup that root has named, or a match that `watch` has stopped.
+    if not attempt.acted and (target.is_tree or os.geteuid() != 0):
+        target.list_alive()
+    target.stop()
+    target.survey()
+    moved: set[_Process] = set()
+
+    def make_round() -> bool:
+        """A fork can finish after SIGSTOP but not across a move, so the next survey shows it."""
+        for mark in target.marks:  # so that `revoke` can still find a survivor
+            os.setxattr(owned.path, f"{_MARK}.{hashlib.sha256(mark).hexdigest()}", mark)
+        # If we die, the keeper kills what was moved. With parents last, a repeat finds the rest.
+        for process in reversed(target.held.values()):
+            if process not in moved:
+                _bring(process, owned, keeper)
+                moved.add(process)
+        return target.survey() and all(map(_is_vacated, target.cgroups))
+
+    if not (make_round() or _wait(make_round)):  # the first is not timed, as a tree can be huge
+        raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
+    _kill(attempt, keeper, owned, target.held.values(), target.began, target.wake_wrappers)
+    if target.is_blind:
+        reason = "this kernel lists no children in /proc; look for the rest, and use --cgroup"
+        raise Unproven(reason, "capture_incomplete")
+
+
+def _bring(process: _Process, owned: _Cgroup, keeper: _Keeper) -> None:
+    """A move takes a bare pid, so the process is checked before it and after it."""
+    with suppress(ProcessLookupError):
+        if not process.signal(0):
+            return
+        _move(process.pid, owned.path)
+        if not process.signal(0) and _contains(keeper.host, owned, process.pid):
+            keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
+            _move(process.pid, _where(keeper.host.mount, _parent(process.pid)))
+            raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
+
+
+_TREE_CAVEAT = (
+    "this covers each descendant that was seen and each session that one of them leads, "
+    "but not what had left those, and a manager may restart it"
+)
 _MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
 _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
-_PR_GET_CHILD_SUBREAPER = 37
 _PF_KTHREAD = 0x00200000
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
-_LOOKS = 50  # for orphans, while other processes come and go
 _WRAPPERS = 8  # how many ancestors may stop with their child
-_CAPTURE_LOCK = threading.Lock()  # threads take turns to lift the descriptor limit
-_KILL_CAVEAT = "this misses any process that left earlier, and a manager may restart it"
+_CAPTURE_LOCK = threading.Lock()  # a host's threads take turns to lift the descriptor limit
 
-# ---- The journal ----
+# ---- The target: what may be killed ----
 
 
-def _sync_folder(path: _Path) -> None:
-    with ExitStack() as undo:
-        os.fsync(_closing(undo, os.open(os.path.dirname(path) or ".", os.O_DIRECTORY)))
+class _Target:
+    """What was named, and all that is found to belong to it. It signals nothing until stop()."""
+
+    def __init__(self, attempt: _Attempt, host: _Host) -> None:
+        self.attempt = attempt
+        self.host = host
+        self.home = f"{host.mount}{host.home}/"  # where our own cgroup would go
+        self.own_line = {os.getpid(), *_ancestors(os.getpid())}
+        self.held: dict[int, _Process] = {}  # parents first, zombies too
+        self.cgroups: list[_Cgroup] = []  # to be emptied
+        self.origins: set[str] = set()  # the cgroups that members were found in
+        self.marks: set[bytes] = set()  # of the approved runs among those
+        self.runs: list[_Site] = []  # whose keepers are in the tree
+        self.above: dict[int, _Stat] = {}  # the members' nearest ancestors, as they were
+        self.is_tree = self.is_blind = self.is_still = False
+        self.began = 0.0
+        attempt.undo.enter_context(_CAPTURE_LOCK)
+        _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
+        attempt.undo.callback(self.tidy)
+
+    def add_tree(self, pid: int, belongs: Callable[[int], bool]) -> None:
+        self.is_tree = True
+        with suppress(ProcessLookupError):
+            if pid == 1 or _stat(pid).flags & _PF_KTHREAD:
+                raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
+        self.take([pid], belongs)
+        self.note_wrappers(pid)
+        if pid not in self.held or self.held[pid].exited():
+            raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
+
+    def add_cgroup(self, directory: str) -> None:
+        cgroup = _Cgroup(self.attempt.undo, directory)
+        if _read(f"{cgroup.path}/cgroup.type") == "threaded\n":
+            raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
+        if _contains(self.host, cgroup, os.getpid()):
+            raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
+        if self.home.startswith(f"{directory}/"):
+            raise Refused("this tool's keeper would go there; name what is below", "contains_self")
+        sees_all = os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
+        # A process that our PID namespace cannot see is listed as 0.
+        if _contains(self.host, cgroup, 1) or (not sees_all and 0 in cgroup.members().pids):
+            raise Refused("that cgroup holds init or unseen processes; name another", "protected")
+        self.cgroups.append(cgroup)
+        self.attempt.cgroups.append(directory)
+
+    def add_run(self, directory: Optional[str]) -> None:
+        """A cgroup that is gone, or only has a run's name, must not spare the tree."""
+        with suppress(FileNotFoundError):
+            if directory and _read(f"{directory}/cgroup.type") != "threaded\n":
+                self.add_cgroup(directory)
+
+    def holds(self, pid: int) -> bool:
+        """Until it is reaped, a member keeps its pid, and no other session can have that id."""
+        return pid in self.held and self.held[pid].signal(0)
+
+    def take(self, pids: Iterable[int], belongs: Callable[[int], bool]) -> list[_Process]:
+        """Hold those of these processes that are new and belong. Nothing else adds a member."""
+        taken = []
+        for pid in itertools.filterfalse(self.holds, pids):
+            self.is_still = False
+            process = _hold(self.attempt.undo, pid, belongs)
+            if process is None:
+                continue
+            if self.is_tree and pid in self.own_line:
+                raise Refused(
+                    f"pid {pid} has this tool below it; use another shell", "contains_self"
+                )
+            self.held[pid] = process
+            taken.append(process)
+            if self.attempt.acted:
+                process.signal(signal.SIGSTOP)
+            with suppress(ProcessLookupError):
+                self.note_origin(pid)
+        return taken
+
+    def take_from(self, cgroup: _Cgroup, pids: Iterable[int]) -> None:
+        for pid in sorted(pids):
+            self.note_wrappers(pid)
+            self.take([pid], functools.partial(_contains, self.host, cgroup))
+
+    def note_origin(self, pid: int) -> None:
+        """Refuse a member that we cannot move. A run's keeper takes the whole run with it."""
+        origin = _where(self.host.mount, pid)
+        if origin in self.origins:
+            return
+        self.origins.add(origin)
+        door = f"{os.path.commonpath([self.home, origin])}/cgroup.procs"
+        if not os.access(door, os.W_OK):
+            raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
+        self.marks.update(_marks(_run_at(origin)))
+        keeper = re.search(rf"/({_OWNED})/keeper$", origin)
+        if keeper and self.is_tree:
+            self.runs.append(_locate(self.host, pid, keeper[1]))
+            self.add_run(f"{os.path.dirname(origin)}/target")
+
+    def survey(self) -> bool:
+        """Take all that can be found now, and say whether the lists showed only members."""
+        self.is_still = True
+        now = _ticks()
+        index = functools.cache(_index)  # few trees need all of /proc to be read
+
+        def is_the_child(pid: int) -> bool:
+            """Older than the listing, it is the one that was listed, even if orphaned since."""
+            entry = _stat(pid)
+            return entry.started < now or self.holds(entry.parent)
+
+        # Children first: what one that exits hands to a subreaper is then in that one's list.
+        queue = list(reversed(self.held.values())) if self.is_tree else []
+        for member in queue:
+            try:
+                children = _children(member.pid)
+            except FileNotFoundError:
+                children, self.is_blind = index(_parent)[member.pid], True
+            if not member.signal(0):  # then that list may have been another's
+                continue
+            queue += self.take(children, is_the_child)
+            with suppress(ProcessLookupError):
+                if os.getsid(member.pid) == member.pid:  # all in a session descend from its leader
+                    session = index(os.getsid)[member.pid]
+                    queue += self.take(session, lambda pid: self.holds(os.getsid(pid)))
+        for cgroup in self.cgroups:
+            self.take_from(cgroup, cgroup.members().pids)
+        return self.is_still
+
+    def list_alive(self) -> _Members:
+        self.survey()
+        pids = {pid for pid, process in self.held.items() if not process.exited()}
+        if self.is_tree and not pids:
+            raise Refused("the target has just ended; look for its orphans", "no_such_process")
+        return _Members(pids, {thread for pid in pids for thread in _threads(pid)})
+
+    def stop(self) -> None:
+        """The point of no return. From here on, each member is stopped as it is taken."""
+        if not self.attempt.acted:
+            _heed_interrupts()
+            self.attempt.act()
+            self.began = time.monotonic()
+            _signal(self.held.values(), signal.SIGSTOP)
+
+    def abandon(self) -> None:
+        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup."""
+        for cgroup in self.cgroups:
+            with suppress(OSError):
+                cgroup.kill()
+        for process in self.held.values():
+            with suppress(OSError):
+                process.signal(signal.SIGKILL)
+
+    def note_wrappers(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            for ancestor in itertools.islice(_ancestors(pid), _WRAPPERS):
+                if ancestor in self.held or ancestor in self.above:
+                    return
+                self.above[ancestor] = _stat(ancestor)
+
+    def wake_wrappers(self) -> None:
+        """su and sudo stop when their child does, and its death does not wake them. So we do."""
+        for pid, before in self.above.items():
+            with suppress(ProcessLookupError, PermissionError), ExitStack() as undo:
+                process, now = _Process(undo, pid), _stat(pid)
+                if now.started == before.started and now.state == "T" and before.state != "T":
+                    process.signal(signal.SIGCONT)
+
+    def tidy(self) -> None:
+        if self.attempt.acted:
+            self.wake_wrappers()
+            for site in self.runs:
+                _require_cleared(site)
+
+
+def _cgroup_directory(host: _Host, path: str) -> str:
+    """A cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
+    given = path.removeprefix("0::")
+    if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
+        raise Refused(f"{path!r} is outside this cgroup namespace; kill it there", "bad_cgroup")
+    directory = os.path.abspath(given)
+    if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
+        directory = os.path.normpath(host.mount + directory)
+    if directory == host.mount:
+        raise Refused("that is the root cgroup; name one below it", "protected")
+    below = given and directory.startswith(f"{host.mount}/") and not os.path.ismount(directory)
+    if not (below and os.path.isdir(directory) and os.path.realpath(directory) == directory):
+        raise Refused(f"{path!r} is no cgroup; give its real path in {host.mount}", "bad_cgroup")
+    return directory
+
+
+# ---- Who is where ----
+
+
+def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
+    """Open, look, and see it unreaped: only so is the process held the one that was looked at."""
+    with suppress(ProcessLookupError):
+        process = _Process(undo, pid)
+        if belongs(pid) and process.signal(0):
+            return process
+    return None
+
+
+class _Stat(NamedTuple):
+    state: str
+    parent: int
+    group: int
+    foreground: int  # the group that has its terminal
+    flags: int
+    started: int  # in clock ticks since boot
+
+
+def _stat(pid: int) -> _Stat:
+    after_name = _proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
+    state, parent, group, _, _, foreground, flags, *rest = after_name.split()
+    return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12])))
+
+
+def _ticks(seconds_ago: float = 0) -> int:
+    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_ago) * os.sysconf("SC_CLK_TCK"))
+
+
+def _parent(pid: int) -> int:
+    return _stat(pid).parent
+
+
+def _ancestors(pid: int) -> Iterator[int]:
+    """Nearest first, as far as they last."""
+    with suppress(ProcessLookupError):
+        while pid:
+            pid = _parent(pid)
+            yield pid
+
+
+def _children(pid: int) -> list[int]:
+    """Each thread has its own list. FileNotFoundError says that this kernel keeps none."""
+    found: list[int] = []
+    for thread in _threads(pid):
+        try:
+            found += map(int, _proc(pid, f"task/{thread}/children").split())
+        except ProcessLookupError:
+            if thread in _threads(pid):
+                raise FileNotFoundError from None
+    return found
+
+
+def _pids() -> Iterator[int]:
+    with os.scandir("/proc") as entries:
+        yield from (int(entry.name) for entry in entries if entry.name.isdigit())
+
+
+def _index(key: Callable[[int], int]) -> Mapping[int, list[int]]:
+    """Every process, under its session or its parent."""
+    found = defaultdict(list)
+    for pid in _pids():
+        with suppress(ProcessLookupError):
+            found[key(pid)].append(pid)
+    return found
+
+
+def _live_thread(pid: int) -> int:
+    """Once a main thread has exited, /proc shows the truth only under the other threads."""
+    return next(_live_threads(pid), pid) if _stat(pid).state == "Z" else pid
+
+
+def _where(mount: str, pid: int) -> str:
+    """The directory of a process's cgroup. One that is too long to name is in no other."""
+    try:
+        return mount + _cgroup_of(_live_thread(pid))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+    return mount
+
+
+def _contains(host: _Host, cgroup: _Cgroup, pid: int) -> bool:
+    """The name in /proc means this cgroup for as long as the held one still exists."""
+    is_below = f"{_where(host.mount, pid)}/".startswith(f"{cgroup.directory}/")
+    return is_below and not _is_gone(f"{cgroup.path}/cgroup.kill")
+
+
+def _is_vacated(cgroup: _Cgroup) -> bool:
+    """Unpopulated, or else removed, which the kernel allows only then."""
+    try:
+        return not cgroup.populated()
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
+    return True
+
+
+def _run_at(directory: str) -> Optional[str]:
+    """The cgroup of the run, or of the kill, that this cgroup is in."""
+    found = re.match(rf".*?/{_OWNED}/target(?=/|$)", directory)
+    return found[0] if found else None
+
+
+def _marks(run: Optional[str]) -> list[bytes]:
+    """An approved run has one. A kill's cgroup has those of all the runs that it took from.
+    Without CAP_SYS_ADMIN the kernel says that there are none."""
+    with suppress(FileNotFoundError):  # that run has ended
+        if run:
+            return [os.getxattr(run, name) for name in os.listxattr(run) if name.startswith(_MARK)]
+    return []
+
+
+# ---- The journal, and our own limits ----
 
 
 class _Journal:
@@ -1295,21 +1426,18 @@ class _Journal:
         try:
             self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
-            raise Refused(f"{error}; name a new file for --journal", "journal") from None
+            raise Refused(f"{error}; name a new file as the journal", "journal") from None
         attempt.archive = self.close
         self.phase("reserved")
         _sync_folder(path)
 
     def append(self, entry: _Json) -> None:
-        """After the act, the attempt reports this failure as Unproven."""
-        if self.fd is None:
-            return
         line = json.dumps(entry).encode() + b"\n"
         try:
-            while line:
+            while line and self.fd is not None:
                 line = line[os.write(self.fd, line) :]
                 os.fsync(self.fd)
-        except OSError as error:
+        except OSError as error:  # after the act, the attempt makes this Unproven
             raise Refused(f"the journal is incomplete: {error}; free space", "journal") from None
 
     def phase(self, name: str) -> None:
@@ -1322,717 +1450,750 @@ class _Journal:
             _LIBC.close(self.fd)  # it is synced, so an error here would lose nothing
 
 
-# ---- Who is where ----
-
-
-def _pids() -> Iterator[int]:
-    with os.scandir("/proc") as entries:
-        yield from (int(entry.name) for entry in entries if entry.name.isdigit())
-
-
-def _uid(pid: int) -> int:
-    """The effective uid."""
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except FileNotFoundError:
-        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from None
-
-
-def _table(pids: Iterable[int]) -> dict[int, _Stat]:
-    """Ask each process, as the kernel's lists of children drop entries while siblings exit."""
-    table = {}
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            table[pid] = _stat(pid)
-    return table
-
-
-def _descendants(table: Mapping[int, _Stat], tops: Iterable[int]) -> list[int]:
-    """These processes and all below them, parents first."""
-    children: dict[int, list[int]] = {}
-    for pid, entry in table.items():
-        children.setdefault(entry.parent, []).append(pid)
-    found = list(tops)
-    for pid in found:
-        found += children.pop(pid, [])
-    return list(dict.fromkeys(found))
-
-
-def _ancestors(pid: int) -> list[int]:
-    """Nearest first. If one of them exits meanwhile, its child's new parent is followed."""
-    line = [pid]
-    while line[-1]:
-        try:
-            line.append(_stat(line[-1]).parent)
-        except ProcessLookupError:
-            gone = line.pop()
-            is_hidden = bool(line) and _stat(line[-1]).parent == gone  # and not gone at all
-            if not line or is_hidden:
-                raise
-    return line[1:-1]
-
-
-def _contains(cgroup: _Cgroup, pid: int) -> bool:
-    """The name in /proc means this cgroup for as long as the held one still exists."""
-    try:
-        name = _cgroup_of(pid)
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:
-            return pid in cgroup.members().pids
-        raise
-    return f"{name}/".startswith(f"{cgroup.name}/") and not _is_gone(f"{cgroup.path}/cgroup.kill")
-
-
-def _is_vacated(cgroup: _Cgroup) -> bool:
-    """Unpopulated, or else removed, which the kernel allows only then."""
-    try:
-        return not cgroup.populated()
-    except OSError as error:
-        if error.errno == errno.ENODEV:
-            return True
-        raise
-
-
-def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
-    """Open, then look, then check for life: only so is the process held the one that was seen."""
-    try:
-        process = _Process(undo, pid)
-    except ProcessLookupError:
-        return None
-    for _ in range(10):
-        with suppress(ProcessLookupError):  # which may be about one thread, so the pidfd decides
-            return process if belongs(pid) and not process.exited() else None
-        if process.exited():
-            return None
-    raise OSError(f"process {pid} is alive, and cannot be read")
-
-
-def _has_exited(pid: int) -> bool:
+def _sync_folder(path: _Path) -> None:
     with ExitStack() as undo:
-        return _hold(undo, pid, lambda _: True) is None
-
-
-def _living(table: Mapping[int, _Stat], pids: Iterable[int]) -> list[int]:
-    """A process shows as a zombie as soon as its main thread has exited."""
-    return [pid for pid in pids if table[pid].state != "Z" or table[pid].threads > 1]
-
-
-def _run_of(pid: int) -> Optional[str]:
-    """The cgroup of the run that a process is in."""
-    try:
-        found = re.match(rf".*?/{_OWNED}/target(?=/|$)", _cgroup_of(pid))
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:  # only a user with cgroups of its own gets so deep
-            return None
-        raise
-    return found[0] if found else None
-
-
-def _runs_among(host: _Host, table: Mapping[int, _Stat], pids: Iterable[int]) -> Iterator[_Site]:
-    """The owned cgroups of other eggcrackers whose keepers are among these processes."""
-    for pid in pids:
-        if table[pid].session != pid:  # which spares nearly every process the next read
-            continue
-        try:
-            found = re.search(rf"/({_OWNED})/keeper$", _cgroup_of(pid))
-            if found:
-                yield _locate(host, pid, found[1])
-        except OSError as error:
-            if error.errno not in (errno.ESRCH, errno.ENAMETOOLONG):
-                raise
-
-
-# ---- The target: what may be killed. Nothing here changes anything ----
-
-
-class _Target(NamedTuple):
-    tops: list[_Process]  # to be killed with their descendants
-    cgroup: Optional[_Cgroup]  # to be emptied
-    in_place: bool = False  # with its own cgroup.kill, and not in a cgroup of ours
-    at_once: bool = False  # the first top is loading a model, and is stopped before all else
-
-
-def _choose_process(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> _Process:
-    """Hold the top of a tree, unless it is on the never-kill list."""
-    process = _hold(undo, pid, belongs)
-    if process is None:
-        raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
-    with suppress(ProcessLookupError):  # a capture will find that it has just ended
-        if pid == 1 or _stat(pid).flags & _PF_KTHREAD:
-            raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
-    if pid == os.getpid() or pid in _ancestors(os.getpid()):
-        raise Refused(f"pid {pid} has this tool below it; use another shell", "contains_self")
-    return process
-
-
-def _choose_cgroup(undo: ExitStack, host: _Host, name: str) -> _Cgroup:
-    """Hold a cgroup, unless it is on the never-kill list."""
-    cgroup = _Cgroup(undo, host.mount, name)
-    if _read(f"{cgroup.path}/cgroup.type") == "threaded\n":
-        raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
-    if _contains(cgroup, os.getpid()):
-        raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
-    if f"{host.home}/".startswith(f"{name}/"):
-        raise Refused("this tool's keeper would go in there; name what is below", "contains_self")
-    sees_all = os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
-    # A process that our PID namespace cannot see is listed as 0.
-    if _contains(cgroup, 1) or (not sees_all and 0 in cgroup.members().pids):
-        raise Refused("that cgroup holds init or unseen processes; name another", "protected")
-    return cgroup
-
-
-def _cgroup_name(host: _Host, path: str) -> str:
-    """The name of a cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
-    given = path.removeprefix("0::")
-    if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
-        reason = f"{path!r} is outside this cgroup namespace; kill it from there"
-        raise Refused(reason, "bad_cgroup")
-    directory = os.path.abspath(given)
-    if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
-        directory = os.path.normpath(host.mount + directory)
-    if directory == host.mount:
-        raise Refused("that is the root cgroup; name one below it", "protected")
-    below = given and directory.startswith(f"{host.mount}/") and not os.path.ismount(directory)
-    if not (below and os.path.isdir(directory) and os.path.realpath(directory) == directory):
-        raise Refused(f"{path!r} is no cgroup; give its real path in {host.mount}", "bad_cgroup")
-    return directory.removeprefix(host.mount)
-
-
-def _choose_run(undo: ExitStack, host: _Host, name: str) -> Optional[_Cgroup]:
-    """Hold a run's cgroup. One that only has a run's name must not spare the tree that is in it."""
-    try:
-        return _choose_cgroup(undo, host, name)
-    except OSError as error:
-        # The run is just starting or just over, or its name is too long for it to be a run.
-        if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
-            return None
-        raise
-    except Refused as refusal:
-        if refusal._code == "bad_cgroup":
-            return None
-        raise
-
-
-def _list_target(host: _Host, target: _Target) -> set[int]:
-    """The live processes that a kill would take now."""
-    table = _table(list(_pids()) if target.tops else ())
-    tree = _descendants(table, [top.pid for top in target.tops if top.pid in table])
-    pids = set(_living(table, tree))
-    with ExitStack() as undo:
-        sites = _runs_among(host, table, tree)
-        runs = [_choose_run(undo, host, f"{site.name}/target") for site in sites]
-        return pids.union(*(cgroup.members().pids for cgroup in (target.cgroup, *runs) if cgroup))
-
-
-def _require_reach(host: _Host, target: _Target) -> None:
-    """Refuse unless we may signal and move the target. Opening cgroup.kill has checked the rest."""
-    for top in target.tops:
-        top.signal(0)
-    if os.geteuid() == 0 or target.in_place:
-        return
-    for pid in _list_target(host, target):
-        with suppress(ProcessLookupError), ExitStack() as undo:
-            _Process(undo, pid).signal(0)
-            common = os.path.commonpath([f"{host.home}/", f"{_cgroup_of(pid)}/"])
-            if not os.access(f"{host.mount}{common}/cgroup.procs", os.W_OK):
-                raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
-
-
-# ---- The capture ----
-
-
-class _Wrappers:
-    """su and sudo stop when their child does, and its death does not wake them. So we do."""
-
-    def __init__(self, undo: ExitStack) -> None:
-        self.pidfds = undo.enter_context(ExitStack())
-        self.running: list[_Process] = []
-        self.looked_at = {0, 1}
-
-    def note_above(self, pid: int, target: Collection[int] = ()) -> None:
-        """Before a process is stopped, hold those of its nearest ancestors that are running."""
-        with suppress(ProcessLookupError):  # then nothing above it will stop on its account
-            for _ in range(_WRAPPERS):
-                parent = _stat(pid).parent
-                if parent in self.looked_at or parent in target:
-                    return
-                self.looked_at.add(parent)
-                process = _Process(self.pidfds, parent)
-                if _stat(parent).state != "T" and _stat(pid).parent == parent:
-                    self.running.append(process)
-                pid = parent
-
-    def wake(self) -> None:
-        for process in self.running:
-            with suppress(ProcessLookupError, PermissionError):
-                if _stat(process.pid).state == "T":
-                    process.signal(signal.SIGCONT)
-
-
-def _adopts_orphans() -> bool:
-    is_subreaper = ctypes.c_int()
-    _libc("prctl", _PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
-    return bool(is_subreaper) or os.getpid() == 1
-
-
-def _adopters(table: Mapping[int, _Stat], tops: Iterable[int]) -> set[int]:
-    """Any ancestor may be a subreaper. Only of ourselves can we tell that we are none."""
-    found = set()
-    for pid in tops:
-        while pid in table and table[pid].parent not in found:
-            pid = table[pid].parent
-            found.add(pid)
-    return found if _adopts_orphans() else found - {os.getpid()}
-
-
-def _uids(pids: Iterable[int]) -> set[int]:
-    """The users of these processes. Root, whose children can be anyone, stands for any doubt."""
-    found = set()
-    for pid in pids:
-        try:
-            uid = os.stat(f"/proc/{pid}/stat").st_uid  # root's once a uid or power has changed
-            if uid == 0 or int(_status(pid, "CapPrm")[0], 16):  # as in a user namespace
-                return {0}
-        except (FileNotFoundError, ProcessLookupError):
-            return {0}
-        found.add(uid)
-    return found
-
-
-def _faults(entry: _Stat) -> int:
-    """This rises when a process forks and then writes, and when it reaps a child."""
-    return entry.faults + entry.reaped_faults
-
-
-class _Lookout:
-    """Lists a tree until it is still, and then finds what it may have lost. It only reads.
-
-    A process that exits before it is stopped hands its children to an ancestor or to a namespace's
-    init, and the kernel keeps no record of whose they were.
-    """
-
-    def __init__(self, tops: Iterable[_Process]) -> None:
-        table = _table(list(_pids()))
-        table.update(_table(set(_pids()) - table.keys()))  # born before their parents were read
-        living = [top.pid for top in tops if not top.exited()]
-        if not living:
-            raise Refused("the target has just ended; look for its orphans", "no_such_process")
-        self.before = table  # the first listing
-        self.latest = table  # later ones leave out the processes that are held
-        self.tree = _descendants(table, living)  # in the latest listing, parents first
-        self.first = set(self.tree)  # in the first
-        self.seen = set(self.tree)  # in any, dead or alive
-        self.news = set(self.tree)  # in the latest, and in none before it
-        self.slipped = False  # some of the last round's were not caught
-
-        self.adopters = _adopters(table, living)
-        self.uids = _uids(self.first)
-        # Where SIGCHLD is ignored, a child can come and go without leaving a zombie.
-        sigchld = 1 << (signal.SIGCHLD - 1)
-        self.traceless = any(table[pid].ignored & sigchld for pid in self.first)
-
-    def look_again(self, held: set[int]) -> None:
-        """List the processes below these, which are held and alive."""
-        older, newborn = [], []
-        self.latest = {}
-        for pid in _pids():
-            if pid in held:
-                continue
-            if pid in self.before:
-                older.append(pid)
-            else:
-                newborn.append(pid)
-                self.latest.update(_table([pid]))  # at once, as it may soon end
-        self.latest.update(_table(older))
-        self.tree = [pid for pid in _descendants(self.latest, held) if pid not in held]
-        # A process whose parent vanished during the listing may be a member. The next one tells.
-        listed = self.latest.keys() | held | {0}
-        possible = {pid for pid, entry in self.latest.items() if entry.parent not in listed}
-        if self.traceless:
-            possible |= set(newborn) - listed
-        self.news = possible.union(self.tree) - self.seen
-        self.seen |= self.news
-
-    def end_round(self, wanted: Iterable[int], held: set[int]) -> bool:
-        """Say whether the tree is still. One that was not caught can fork and exit while the next
-        listing is being read, so that listing shows nothing either."""
-        slipped_before = self.slipped
-        self.slipped = not held.issuperset([*self.news, *wanted])
-        return not (self.news or self.slipped or slipped_before)
-
-    def was_idle(self, held: set[int]) -> bool:
-        """Whether no process of the tree was born or has ended, or can have forked unseen."""
-        if self.seen != self.first or self.traceless:
-            return False
-        then = {pid: self.before[pid] for pid in _living(self.before, self.first)}
-        now = _table(then.keys() & held)
-        return all(pid in now and _faults(now[pid]) == _faults(then[pid]) for pid in then)
-
-    def strays(self, held: set[int]) -> frozenset[int]:
-        """Once the tree is still, the processes outside it that were or may have been in it."""
-        in_both = self.before.keys() & self.latest.keys()
-        old = {pid for pid in in_both if self.before[pid].started == self.latest[pid].started}
-        lost = {pid for pid in old & self.first if not _has_exited(pid)}
-        search = _OrphanSearch(self, held, old)
-        orphans = search.run()
-        if orphans and not search.met_a_child and self.was_idle(held):
-            return frozenset(lost)
-        return frozenset(lost | orphans)
-
-
-class _OrphanSearch:
-    """Goes through the processes that were born since a tree's first listing, and are not held."""
-
-    def __init__(self, lookout: _Lookout, held: set[int], old: set[int]) -> None:
-        before, latest = lookout.before, lookout.latest
-        self.held = held
-        self.adopters = lookout.adopters
-        self.uids = lookout.uids
-        # A session is either inherited or new, and its id is not reused while it has a process.
-        lasting = {before[pid].session for pid in old if before[pid].session == latest[pid].session}
-        self.foreign_sessions = lasting - {before[pid].session for pid in lookout.first}
-        self.settled = held | old
-        if len(lookout.first - held) == 1:  # whoever has its pid is too young to be its child
-            self.settled |= lookout.first
-        self.met_a_child = False  # of a held process, so the tree was not idle
-
-    def suspects(self, pid: int) -> Optional[bool]:
-        """Whether a process could be the tree's. None says that this look cannot tell."""
-        with suppress(ProcessLookupError):
-            entry = _stat(pid)
-            if entry.parent in self.held:  # a chain of forks can outrun every listing
-                self.met_a_child = True
-                return True
-            if entry.session in self.foreign_sessions or entry.parent == 0:
-                return False
-            if entry.parent not in self.settled:  # that may be the orphan, and end unread
-                return None
-            adopted = entry.parent in self.adopters or _status(entry.parent, "NSpid")[-1] == "1"
-            uids = set(map(int, _status(pid, "Uid")))
-            return adopted and (0 in self.uids or not uids.isdisjoint(self.uids))
-        return None
-
-    def run(self) -> set[int]:
-        """One that keeps forking and exiting may be gone when it is read, so then look again.
-        If no look is clean, the last pids that were missed stand for it."""
-        for _ in range(_LOOKS):
-            alive: set[int] = set()
-            missed: set[int] = set()
-            for pid in _pids():
-                if pid in self.settled:
-                    continue
-                verdict = self.suspects(pid)
-                if verdict is None:
-                    missed.add(pid)
-                    continue
-                self.settled.add(pid)
-                if verdict:
-                    (missed if _has_exited(pid) else alive).add(pid)
-            if alive or not missed:
-                return alive
-        return missed
-
-
-def _marks(folder: str) -> list[bytes]:
-    """A run has one. The cgroup of a capture has those of all the runs that it took from.
-    Without CAP_SYS_ADMIN the kernel says that there are none."""
-    try:
-        names = [name for name in os.listxattr(folder) if name.startswith(_MARK)]
-        return [os.getxattr(folder, name) for name in names]
-    except FileNotFoundError:  # that run has ended
-        return []
-
-
-def _copy_marks(folder: str, cgroup: _Cgroup) -> None:
-    for mark in _marks(folder):
-        os.setxattr(cgroup.path, f"{_MARK}.{hashlib.sha256(mark).hexdigest()}", mark)
-
-
-class _Capture:
-    """The processes of a target as they are held, stopped and moved. It ends in a proof."""
-
-    def __init__(self, attempt: _Attempt, host: _Host, target: _Target) -> None:
-        self.attempt = attempt
-        self.host = host
-        self.tops = target.tops
-        self.sources = [target.cgroup] if target.cgroup else []
-        self.runs: set[_Site] = set()  # whose keepers are in the tree
-        self.wrappers = _Wrappers(attempt.undo)
-        attempt.undo.callback(self.wake_wrappers)
-        self.pidfds = attempt.undo.enter_context(ExitStack())
-        self.held = {top.pid: top for top in target.tops}
-        self.moved: set[_Process] = set()
-        self.lookout: Optional[_Lookout] = None  # once a tree has been listed
-        self.began = 0.0
-        for top in target.tops:
-            self.wrappers.note_above(top.pid)
-
-    def wake_wrappers(self) -> None:
-        if self.attempt.acted:
-            self.wrappers.wake()
-
-    def holds(self, pid: int) -> bool:
-        return pid in self.held and not self.held[pid].exited()
-
-    def alive(self) -> set[int]:
-        exited = _readable(process.fd for process in self.held.values())
-        return {pid for pid, process in self.held.items() if process.fd not in exited}
-
-    def begin(self) -> None:
-        """From here on a failure is no refusal, and the target is killed whatever happens."""
-        if not self.attempt.acted:
-            self.began = time.monotonic()
-            self.attempt.acted = True
-
-    def take(self, pid: int, belongs: Callable[[int], bool]) -> None:
-        process = None if self.holds(pid) else _hold(self.pidfds, pid, belongs)
-        if process:
-            self.held[pid] = process
-            process.signal(signal.SIGSTOP)
-
-    def add_runs(self, lookout: _Lookout) -> None:
-        """A supervisor in the tree takes its whole run with it."""
-        for site in set(_runs_among(self.host, lookout.latest, lookout.tree)) - self.runs:
-            cgroup = _choose_run(self.pidfds, self.host, f"{site.name}/target")
-            if cgroup:
-                self.sources.append(cgroup)
-            self.runs.add(site)
-
-    def take_tree(self) -> bool:
-        """Hold and stop the descendants of what is held, and say whether the tree is still."""
-        if self.lookout is None:
-            self.lookout = _Lookout(self.tops)
-        else:
-            self.lookout.look_again(self.alive())
-        self.add_runs(self.lookout)
-        self.begin()
-        _stop(self.tops)
-        wanted = _living(self.lookout.latest, self.lookout.tree)
-        for pid in wanted:
-            self.take(pid, lambda child: self.holds(_stat(child).parent))
-        return self.lookout.end_round(wanted, self.alive())
-
-    def gather(self) -> bool:
-        """Hold and stop all that can be found now, and say whether the tree, if any, is still."""
-        still = True
-        if self.tops:
-            still = self.take_tree()
-        self.begin()
-        for source in self.sources:
-            members = source.members().pids
-            for pid in members - self.alive():
-                self.wrappers.note_above(pid, members)
-                self.take(pid, functools.partial(_contains, source))
-        return still
-
-    def copy_marks(self, scope: _Scope) -> None:
-        """A survivor must keep its run's mark, so that `revoke` finds it again."""
-        for source in self.sources:
-            for folder in _walk(source.path, _PATIENCE):
-                _copy_marks(folder, scope.target)
-        for top in self.tops:
-            with suppress(ProcessLookupError):
-                run = _run_of(top.pid)
-                if run:
-                    _copy_marks(self.host.mount + run, scope.target)
-
-    def move(self, process: _Process, scope: _Scope) -> None:
-        """A move takes a bare pid, so the process is checked before it and after it."""
-        self.moved.add(process)
-        if process.exited():
-            return
-        try:
-            scope.target.admit(process)
-        except ProcessLookupError:
-            return
-        if process.signal(0):  # it is unreaped, so the pid was its own throughout
-            return
-        newcomer = _hold(self.pidfds, process.pid, functools.partial(_contains, scope.target))
-        if newcomer:
-            scope.keeper.process.signal(signal.SIGKILL)  # or it would kill the newcomer
-            home = self.host.mount + _cgroup_of(_stat(newcomer.pid).parent)
-            _write(f"{home}/cgroup.procs", newcomer.pid)
-            raise Unproven(f"a new pid {newcomer.pid} was moved; check its cgroup", "pid_recycled")
-
-    def make_round(self, scope: _Scope) -> bool:
-        """Gather and move, and say whether there was nothing new. A fork can finish after SIGSTOP
-        but not across a move, so its child is found in the next round or born in our cgroup."""
-        still = self.gather()
-        fresh = [process for process in self.held.values() if process not in self.moved]
-        if fresh:
-            self.copy_marks(scope)
-        for process in fresh:
-            self.move(process, scope)
-        return still and not fresh and all(_is_vacated(source) for source in self.sources)
-
-    def finish(self, scope: _Scope) -> _Proof:
-        self.make_round(scope)  # the first is not timed, as a large tree can take any time
-        if not _wait(lambda: self.make_round(scope)):
-            raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
-        alive = self.alive()
-        names = [cgroup.name for cgroup in (scope.target, *self.sources)]
-        self.attempt.census = _census(self.host, alive, *names)
-        strays = self.lookout.strays(alive) if self.lookout else frozenset()
-        held = self.held.values()
-        proof = _kill(scope.target, held, scope.keeper, self.began, self.wake_wrappers)
-        return proof._replace(strays=strays)
-
-    def abandon(self) -> None:
-        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup.
-        What was born in our own cgroup is the keeper's to kill."""
-        for source in self.sources:
-            with suppress(OSError):
-                source.kill()
-        for process in self.held.values():
-            with suppress(OSError):
-                process.signal(signal.SIGKILL)
+        os.fsync(_open(undo, os.path.dirname(path) or "."))
 
 
 def _lift_descriptor_limit(undo: ExitStack) -> None:
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-    _, hard = limits
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _kill_by_capture(attempt: _Attempt, host: _Host, target: _Target, journal: _Journal) -> None:
-    """Bring running processes into a cgroup of ours, and kill them there."""
-    attempt.undo.enter_context(_CAPTURE_LOCK)
-    _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
-    capture = _Capture(attempt, host, target)
-    try:
-        if target.at_once:
-            capture.begin()
-            target.tops[0].signal(signal.SIGSTOP)
-            capture.gather()
-        scope = _Scope(attempt.undo, host)
-        journal.phase("armed")
-        attempt.heed_interrupts()
-        attempt.prove(capture.finish(scope))
-    except BaseException:
-        if attempt.acted:
-            capture.abandon()
-        raise
-    finally:
-        capture.pidfds.close()  # the clean-up needs descriptors too
-        if attempt.acted:
-            for site in capture.runs:
-                attempt.undo.callback(_require_cleared, site)
+def _hurry(undo: ExitStack) -> None:
+    """As root's command, get ahead of ordinary processes if allowed. No child inherits it.
+    Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
+    is_unlimited = resource.getrlimit(resource.RLIMIT_RTTIME)[1] == resource.RLIM_INFINITY
+    with suppress(OSError):
+        is_ordinary = os.sched_getparam(0).sched_priority == 0
+        if _IS_COMMAND and os.geteuid() == 0 and is_unlimited and is_ordinary:
+            os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _kill_in_place(attempt: _Attempt, host: _Host, cgroup: _Cgroup, journal: _Journal) -> None:
-    """Kill a cgroup that no manager will remove before the proof is read."""
-    keeper = _Keeper(attempt.undo, host)
-    journal.phase("armed")
-    attempt.heed_interrupts()
-    attempt.acted = True
-    held = []
-    try:
-        members = cgroup.members()
-        for pid in members.headless:  # cgroup.kill may miss these
-            process = _hold(attempt.undo, pid, functools.partial(_contains, cgroup))
-            if process:
-                held.append(process)
-        _stop(held)
-        attempt.census = _census(host, members.pids, cgroup.name)
-    finally:  # a failed count fails the attempt, but does not spare the target
-        attempt.prove(_kill(cgroup, held, keeper, time.monotonic()))
-
-
-def _carry_out(
-    attempt: _Attempt, host: _Host, target: _Target, dry_run: bool, path: Optional[_Path] = None
-) -> None:
-    _require_reach(host, target)
-    journal = _Journal(attempt, path)
-    if dry_run:
-        pids = _list_target(host, target)
-        names = [target.cgroup.name] if target.cgroup else []
-        if not target.in_place:
-            names.append(f"{host.home}/")
-        attempt.census = _census(host, pids, *names)
-        attempt.details["pids"] = sorted(pids)[:100]
-        return
-    attempt.hurry()
-    if target.cgroup and target.in_place:
-        _kill_in_place(attempt, host, target.cgroup, journal)
-    else:
-        _kill_by_capture(attempt, host, target, journal)
-    journal.phase("empty")
-
-
-def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
-    """Kill a running process and its descendants, and prove it."""
-    with _Attempt("kill", "operator", f"The tree of pid {pid}", _KILL_CAVEAT) as attempt:
-        host = attempt.check_host()
-        if not isinstance(pid, int) or not 0 < pid < 2**31:
-            raise Refused(f"{pid!r} is not a pid; give one positive process id", "bad_pid")
-        with suppress(ProcessLookupError):
-            owner = int(_status(pid, "Tgid")[0])
-            if owner != pid:
-                raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
-        top = _choose_process(attempt.undo, pid, lambda _: True)
-        _carry_out(attempt, host, _Target([top], None), dry_run, journal)
-    return attempt.receipt()
-
-
-def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
-    """Kill all that is in a cgroup and below it, and prove it. The directory stays."""
-    with _Attempt("kill", "operator", f"All in the cgroup {path}", _KILL_CAVEAT) as attempt:
-        host = attempt.check_host()
-        cgroup = _choose_cgroup(attempt.undo, host, _cgroup_name(host, os.fspath(path)))
-        # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
-        # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
-        is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", cgroup.name)
-        _carry_out(attempt, host, _Target([], cgroup, in_place=not is_unit), dry_run, journal)
-    return attempt.receipt()
-
+if sys.argv[1:2] == ["kill"] and "--dry-run" not in sys.argv:
+    _hurry(ExitStack())  # on an overloaded machine, the imports below would take seconds
 
 # ---- The other signals and moves, which `run` needs ----
 
 
-def _ask_to_end(cgroup: _Cgroup, number: int) -> None:
+def _ask_to_end(host: _Host, cgroup: _Cgroup, number: int) -> None:
     """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
     meanwhile, or one could fork, or see another end, before it has had its own."""
     _write(f"{cgroup.path}/cgroup.freeze", 1)  # unlike SIGSTOP, this is not told to a parent
     _wait(lambda: b"frozen 1" in os.pread(cgroup.events, 256, 0), 0.25)  # a D task never freezes
     for pid in cgroup.members().pids:
         with ExitStack() as undo:
-            process = _hold(undo, pid, functools.partial(_contains, cgroup))
+            process = _hold(undo, pid, functools.partial(_contains, host, cgroup))
             if process:
                 process.signal(number)
                 process.signal(signal.SIGCONT)
     _write(f"{cgroup.path}/cgroup.freeze", 0)  # a failure ends in the kill, which needs no thaw
 
 
-def _enter_twin(twin: str, child: _Process) -> None:
-    os.mkdir(twin, 0o755)
-    _write(f"{twin}/cgroup.procs", child.pid)  # it is unreaped, so the pid is still its own
+def _join(directories: Iterable[str]) -> None:
+    for directory in directories:
+        _move(0, directory)
 
 
 def _die_of_ctrl_c() -> None:
     """A shell stops its script only if the command itself died of SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.raise_signal(signal.SIGINT)
 
 
-# ==== 3 Launch: the offline boundary, the admission gate, and supervision =========================
+# ==== 3 Run: the admission gate, the offline boundary, and supervision ============================
 
-_Descriptor = Any  # a number, or an object with fileno()
+import fcntl
+import marshal
+import struct
+import termios
+from typing import NoReturn, Protocol
+
+__all__ += ["run"]
+_STATE_DIR = "/etc/eggcracker"
+
+
+class _Words(Protocol):
+    """A list or a tuple. A string is not one, since it can contain only strings."""
+
+    def __iter__(self) -> Iterator[_Path]: ...
+    def __contains__(self, word: object) -> bool: ...
+
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
+
+
+_Stream = Union[int, _File, None]
 _Duration = Union[str, float, None]
+_User = Union[str, int, None]
+
+
+def run(
+    argv: _Words = (),
+    *,
+    user: _User = None,
+    tasks: Optional[int] = None,
+    timeout: _Duration = None,
+    grace: _Duration = None,
+    env: Optional[Mapping[str, str]] = None,
+    allow_network: bool = False,
+    block_network: bool = False,
+    approval: Optional[str] = None,
+    journal: Optional[_Path] = None,
+    state_dir: _Path = _STATE_DIR,
+    cwd: Optional[_Path] = None,
+    stdin: _Stream = None,
+    stdout: _Stream = None,
+    stderr: _Stream = None,
+    cancel: _Stream = None,
+) -> _Json:
+    """Run a command, offline unless allowed, and prove that nothing outlived it."""
+    caveat = "this does not show what it did, or had others do, while it ran"
+    with _Attempt("run", None, "The command's tree", caveat) as attempt:
+        _require_open(stdin=stdin, stdout=stdout, stderr=stderr, cancel=cancel)
+        host = attempt.check_host()
+        limits = _plan_limits(tasks, timeout, grace)
+        attempt.note(tasks_limit=tasks, tasks_limit_hit=None)
+        attempt.note(placement=None, ended_within_grace=None)
+        request = (argv, user, env, allow_network, block_network, cwd)
+        grant = None
+        if approval is None:
+            launch = _plan_launch(*request)
+        elif "_Grant" in globals():  # it is in part 5
+            grant = globals()["_Grant"](state_dir, approval, *request)
+            launch = grant.launch
+        else:
+            raise Refused("this copy ends above the approvals; copy the whole file", "approval")
+        log = _Journal(attempt, journal)
+        streams = _lend_streams(attempt.undo, [stdin, stdout, stderr], launch.account.pw_uid)
+        command = _Run(attempt, host, launch, limits, streams)
+        log.phase("admitted")
+        if grant:
+            grant.mark(attempt.undo, command.cgroup)
+        command.supervise(log, cancel)
+        log.phase("empty")
+    return attempt.receipt()
+
+
 _LEFTOVER_SECONDS = 1.0  # for what a command leaves running, such as a `tee`, to finish
+_ECHO_SECONDS = 0.5  # in which a second signal is the first again, passed on by npm or a shell
 _LONGEST = 2**31 - 1  # seconds, which is 68 years and the most that every time_t holds
+_KILLED = 128 + signal.SIGKILL
+
+# ---- Supervision ----
+
+
+class _Ending(NamedTuple):
+    trigger: Optional[str]
+    status: int
+    warning: Optional[int] = None  # the signal with which a grace begins
+
+
+_OVER = _Ending("exit", 0)
+_DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
+_CANCELLED = _Ending("operator", _KILLED, signal.SIGTERM)
+_TAKEN = _Ending("operator", _KILLED)  # another eggcracker has moved it out, and killed it
+_TRIPPED = _Ending("network", _KILLED)
+_KEEPER_LOST = _Ending(None, 125)  # the canary will tell
+
+
+class _Run:
+    """One command: admitted by the constructor, released once, and ended by the one kill."""
+
+    def __init__(
+        self,
+        attempt: _Attempt,
+        host: _Host,
+        launch: "_Launch",
+        limits: "_Limits",
+        streams: Mapping[int, int],
+    ) -> None:
+        undo = attempt.undo
+        if limits.tasks and not host.pids_mount:
+            host = _find_host(may_nest=False)  # cgroup2 counts no tasks below a populated cgroup
+        self.attempt = attempt
+        self.limits = limits
+        self.wire, far = socket.socketpair(type=socket.SOCK_SEQPACKET)  # to the gate and the reaper
+        undo.enter_context(self.wire).settimeout(_PATIENCE)
+        with far:
+            role = functools.partial(_keep_run, launch, streams, far)
+            self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
+        self.cgroup = self.keeper.make_cgroup(limits=_scope_settings(limits))
+        self.counter = _limit_tasks(self.keeper, limits.tasks) if limits.tasks else None
+        _tell(self.wire, [self.cgroup.directory, self.counter or self.cgroup.directory])
+        self.child = self.verify(launch.account.pw_uid)
+        self.tun = None if launch.allow or launch.block else _receive_tun(undo, self.wire)
+        attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
+        self.interrupts = _signalfd(undo, _INTERRUPTS if _IS_COMMAND else ())
+        self.alarms = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
+        self.deaf_until = 0.0
+        self.ending = _KEEPER_LOST  # until we know better
+        self.deathbed = ""  # the cgroup that the command has ended in
+
+    def verify(self, uid: int) -> _Process:
+        """Hold the waiting child, having checked from outside that it is as it should be."""
+
+        def is_as_set_up(pid: int) -> bool:
+            powerless = set(_status(pid, "Uid").split()) == {str(uid)}
+            powerless &= int(_status(pid, "CapPrm"), 16) == 0 and _status(pid, "NoNewPrivs") == "1"
+            return powerless and self.cgroup.members().threads == {pid}
+
+        is_ready = _hear(self.wire) == "ready"
+        members = self.cgroup.members()
+        for pid in members.pids if is_ready else ():
+            child = _hold(self.attempt.undo, pid, is_as_set_up)
+            if child and _parent(pid) == self.keeper.process.pid:
+                self.attempt.count(members)
+                return child
+        raise Refused("the waiting child is not as it was set up; try again", "admission")
+
+    def supervise(self, journal: _Journal, cancel: _Stream) -> None:
+        undo = self.attempt.undo
+        if cancel is not None:
+            cancel = _borrow(undo, cancel)
+            self.alarms[cancel] = _CANCELLED
+        if cancel in _readable(self.alarms):
+            self.end_as(_CANCELLED)
+            self.kill()
+        else:
+            if self.counter:
+                _require_room(self.counter, self.limits.tasks or 0)
+            journal.phase("released")
+            _heed_interrupts()
+            self.release(_timer(undo, self.limits.timeout or 0))
+        if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
+            self.end_as(_TRIPPED)
+        if self.ending is _TAKEN and not _wait(lambda: _is_gone(self.deathbed)):
+            raise Unproven("it was moved out and may live; look where it went", "survivors")
+        if self.counter:
+            self.attempt.note(
+                tasks_limit_hit=_read(f"{self.counter}/pids.events").split()[1] != "0"
+            )
+        self.attempt.note(exit_status=self.ending.status)
+
+    def release(self, deadline: int) -> None:
+        """Let the command go. The kill follows, unless the gate says that it never ran."""
+        self.alarms[deadline] = _DEADLINE
+        try:
+            self.wire.send(b"go")
+            is_empty = self.await_ending(deadline)
+        except Refused:
+            raise
+        except BaseException:
+            self.kill()
+            raise
+        self.kill(unaided=is_empty and self.ending.trigger == "exit")
+
+    def kill(self, unaided: bool = False) -> None:
+        _hurry(self.attempt.undo)
+        _kill(self.attempt, self.keeper, self.cgroup, [self.child], unaided=unaided)
+
+    def await_ending(self, deadline: int) -> bool:
+        """Wait for the first ending, and then for as long as the workload is given to finish.
+        Says whether it did."""
+        grace = self.limits.grace
+        first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _LONGEST)
+        self.end_as(first)
+        if first is _OVER:
+            status, self.deathbed = _hear(self.wire)
+            _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
+            last = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
+            if last not in (_OVER, _DEADLINE):
+                self.end_as(last)
+            elif status == _KILLED and not self.deathbed.startswith(self.cgroup.directory):
+                self.end_as(_TAKEN)
+            else:
+                self.end_as(_Ending("exit", status))
+        if grace and self.ending.warning:
+            self.alarms.pop(deadline, None)
+            _ask_to_end(self.keeper.host, self.cgroup, self.ending.warning)
+            if self.ending.trigger == "signal":
+                self.deaf_until = time.monotonic() + _ECHO_SECONDS
+            last = self.await_empty(grace)
+            if last is _TRIPPED:
+                self.end_as(last)
+        if grace and first not in (_TRIPPED, _KEEPER_LOST):
+            self.attempt.note(ended_within_grace=last is _OVER)
+        return last is _OVER
+
+    def await_empty(self, seconds: float) -> _Ending:
+        return self.wait(self.is_empty, {self.cgroup.events: select.POLLPRI}, seconds)
+
+    def wait(self, is_over: Callable[[], bool], sign: Mapping[int, int], seconds: float) -> _Ending:
+        """Sleep until there is a reason to kill. `sign` is the event that comes with `is_over`."""
+        fds = filter(None, [self.interrupts, self.tun, *self.alarms])
+        events = {**dict.fromkeys(fds, select.POLLIN), **sign}
+        deadline = time.monotonic() + seconds
+        while True:
+            over = is_over()  # asked first, so that no packet of it is still to come
+            if self.tripped():
+                return _TRIPPED
+            number = _take_interrupt()
+            if number and time.monotonic() > self.deaf_until:
+                return _Ending("signal", 128 + number, number)
+            if over:
+                return _OVER
+            for fd in _readable(self.alarms):
+                return self.alarms.pop(fd)
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return _DEADLINE
+            _poll(events, min(left, 86400))  # poll counts milliseconds in an int
+
+    def tripped(self) -> bool:
+        trip = None if self.tun is None else _next_packet(self.tun)
+        self.attempt.note(**trip or {})
+        return bool(trip)
+
+    def is_empty(self) -> bool:
+        return not self.cgroup.populated()
+
+    def end_as(self, ending: _Ending) -> None:
+        self.ending = ending
+        self.attempt.note(trigger=ending.trigger)
+
+
+_interrupts_taken: list[tuple[int, int]] = []  # each one's number and si_code
+
+
+def _take_interrupt() -> Optional[int]:
+    """The command has blocked these signals. A library leaves them to its host."""
+    info = _IS_COMMAND and signal.sigtimedwait(_INTERRUPTS, 0)
+    if not info:
+        return None
+    _interrupts_taken.append((info.si_signo, info.si_code))
+    return info.si_signo
+
+
+def _signalfd(undo: ExitStack, numbers: Iterable[int]) -> int:
+    mask = struct.pack("Q120x", sum(1 << number - 1 for number in numbers))
+    return _closing(undo, _libc("signalfd", -1, mask, os.O_CLOEXEC))
+
+
+def _timer(undo: ExitStack, seconds: float) -> int:
+    """The kernel lets a long poll run up to 100 ms late, but not this. Zero never fires."""
+    timer = _closing(undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
+    itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 10**9), 10**9))
+    _libc("timerfd_settime", timer, 0, itimerspec, None)
+    return timer
+
+
+def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
+    poller = select.poll()
+    for fd, event in events.items():
+        poller.register(fd, event)
+    return {fd for fd, _ in poller.poll(seconds * 1000)}
+
+
+# ---- The keeper of a run, which is also the command's parent and the reaper of its orphans ----
+
+_PR_SET_CHILD_SUBREAPER = 36
+_THIS_CODE = sys._getframe().f_code  # as it was loaded: the workload may be able to edit the file
+_AFRESH = """import marshal, sys
+code, state = marshal.load(open(sys.argv[1], "rb"))
+__name__ = "eggcracker"
+exec(code)
+if sys.argv[2] == "keep": _reap_and_keep(*state)"""
+
+
+def _keep_run(
+    launch: "_Launch",
+    streams: Mapping[int, int],
+    wire: socket.socket,
+    host: _Host,
+    unit: str,
+    supervisor: int,
+    link: socket.socket,
+) -> None:
+    """Fork the gate once its cgroup is made. It leads no session or group, as under timeout(1)."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    fds = [wire.fileno(), link.fileno(), supervisor]
+    _readable(fds, -1)
+    command = _fork(functools.partial(_gate, launch, streams), wire)
+    for fd in streams.values():
+        os.close(fd)
+    state: Any = (tuple(host), unit, command, *fds)
+    if not _IS_COMMAND:  # this fork would come to hold a copy of its host's whole heap
+        with suppress(OSError), ExitStack() as undo:
+            second = _timer(undo, 1)
+            if _reap_until([second, *fds[1:]], host, command, wire) == {second}:
+                _start_afresh(state, fds)
+    _reap_and_keep(*state)
+
+
+def _start_afresh(state: tuple[Any, ...], fds: Iterable[int]) -> None:
+    """Go on in a new Python, if we are running in one and a trial shows that it starts."""
+    python = os.readlink("/proc/self/exe")
+    if re.fullmatch(r"python[\d.]*", os.path.basename(python)):
+        with open(_libc("memfd_create", b"keeper", 0), "wb", buffering=0) as file:
+            marshal.dump((_THIS_CODE, state), file)
+            argv = [python, "-I", "-S", "-c", _AFRESH, f"/proc/self/fd/{file.fileno()}"]
+            if os.spawnv(os.P_WAIT, python, [*argv, "try"]) == 0:
+                for fd in fds:
+                    os.set_inheritable(fd, True)
+                os.execv(python, [*argv, "keep"])
+
+
+def _reap_and_keep(facts: Any, unit: str, command: int, *fds: int) -> None:
+    """The supervisor's one ping comes after the kill, so until then there is only reaping to do."""
+    host, supervisor = _Host(*facts), fds[2]
+    wire, link = (socket.socket(fileno=fd) for fd in fds[:2])
+    with suppress(OSError):
+        _reap_until(fds[1:], host, command, wire)
+    _keep(host, unit, supervisor, link)
+    _reap_until(fds[1:], host, command, wire)  # the killed, which no init may be there to reap
+
+
+def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.socket) -> set[int]:
+    """Reap until one of these is readable. Tell the supervisor how and where the command ended."""
+    with ExitStack() as undo:
+        deaths = _signalfd(undo, [signal.SIGCHLD])
+        ready: set[int] = set()
+        while not ready:
+            ready = _readable([deaths, *fds], -1) - {deaths}
+            signal.sigtimedwait([signal.SIGCHLD], 0)
+            with suppress(ChildProcessError):
+                peek = functools.partial(
+                    os.waitid, os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT
+                )
+                for end in iter(peek, None):
+                    if end.si_pid == command:
+                        status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
+                        _tell(wire, [status, _where(host.mount, command)])
+                    os.waitpid(end.si_pid, 0)
+        return ready
+
+
+# ---- The gate: the child, until it becomes the command ----
+
+_PR_SET_NO_NEW_PRIVS = 38
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) -> None:
+    """Enter the run's cgroups, give up every power, and run the command only on hearing "go"."""
+    wire.settimeout(60)
+    _join(set(_hear(wire)))
+    try:
+        tun = None if launch.allow else _go_offline(launch)
+        if os.geteuid() == 0:
+            _become(launch.account.pw_uid, launch.groups)
+        _keep_only(0)
+    except OSError as error:
+        raise Refused(f"cannot confine it: {error}; see --preflight-only", "admission") from None
+    try:
+        if launch.cwd:
+            os.chdir(launch.cwd)
+    except OSError as error:
+        raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
+    _tell(wire, "ready")
+    if tun is not None:
+        wire.sendmsg([b"tun"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", tun))])
+    if wire.recv(16) != b"go":
+        raise Refused("it was never released; try again", "admission")
+
+    for number, fd in streams.items():
+        os.dup2(fd, number)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _execute(launch)
+
+
+def _execute(launch: "_Launch") -> NoReturn:
+    """As execvp does, pass over a file that cannot be executed, in favour of a later one."""
+    env = {
+        "PATH": _PATH,
+        "HOME": launch.account.pw_dir,
+        "USER": launch.account.pw_name,
+        "LANG": "C.UTF-8",
+        "TERM": os.environ.get("TERM", "dumb"),
+        **launch.env,
+    }
+    code = "not_found"
+    for program in launch.programs:
+        try:
+            os.execve(program, launch.argv, env)
+        except FileNotFoundError:
+            interpreter = _interpreter(program) or "its loader"
+            cause = f"{program} needs {interpreter!r}; install that, or remove CRLF line ends"
+        except OSError as error:
+            cause, code = f"{error}; check it as the workload's user", "not_executable"
+            if not isinstance(error, PermissionError):
+                break
+    raise Refused(f"cannot execute it: {cause}", code)
+
+
+def _interpreter(program: str) -> str:
+    """What a script's #! line names, as the kernel reads it."""
+    if not (os.path.isfile(program) and os.access(program, os.R_OK)):
+        return ""
+    with open(program, "rb") as file:
+        return "".join(re.findall(r"^#![ \t]*([^ \t\n]+)", os.fsdecode(file.read(256))))
+
+
+def _keep_only(capabilities: int) -> None:
+    high, low = divmod(capabilities, 2**32)
+    sets = struct.pack("6I", low, low, 0, high, high, 0)  # effective, permitted, inheritable
+    _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), sets)
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _prctl(option: int, value: int, pointer: Optional[bytes] = None) -> None:
+    _libc("prctl", option, ctypes.c_ulong(value), pointer, None, None)
+
+
+# ---- What is to run, and within which limits ----
+
+
+class _Launch(NamedTuple):
+    argv: list[str]
+    programs: list[str]  # the files of that name, to be tried in order
+    account: pwd.struct_passwd
+    groups: list[int]
+    env: dict[str, str]
+    allow: bool  # the caller's network
+    block: bool  # loopback alone, with no trip
+    cwd: str
+
+
+def _plan_launch(
+    argv: Any, user: _User, env: Any, allow: bool, block: bool = False, cwd: Any = None
+) -> _Launch:
+    if allow and block:
+        raise Refused("the network cannot be both allowed and blocked; choose one", "bad_value")
+    if isinstance(argv, (str, bytes, os.PathLike)) or not argv:
+        fix = "give its words after --" if _IS_COMMAND else "give argv as a list of its words"
+        raise Refused(f"there is no command; {fix}", "bad_value")
+    words = [_text("argv", word) for word in argv]
+    env = {_text("env", name): _text("env", value) for name, value in dict(env or {}).items()}
+    folder = "" if cwd is None else _text("cwd", cwd)
+    if cwd is not None and not os.path.isdir(folder):
+        raise Refused(f"cannot enter {folder!r}; give a folder as cwd", "bad_value")
+    if user is None:
+        user = os.geteuid() or _sudo_caller() or _NOBODY
+    account = _account(user)
+    if os.geteuid() not in (0, account.pw_uid):
+        raise Refused("only root can run a command as another user; use sudo", "privilege")
+    groups = [gid for gid in os.getgrouplist(account.pw_name, account.pw_gid) if gid != 0]
+
+    name = words[0]
+    places = [""] if "/" in name else env.get("PATH", _PATH).split(":")
+    paths = [os.path.join(place, name) for place in places if name]
+    programs = [path for path in paths if _may_exist(os.path.join(folder, path), path == name)]
+    if not programs:
+        fix = 'give its full path, or use your own folders with --env PATH="$PATH"'
+        raise Refused(f"there is no command {name!r}; {fix}", "not_found")
+    return _Launch(words, programs, account, groups or [_NOBODY], env, bool(allow), block, folder)
+
+
+def _text(argument: str, value: Any) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)) or "\0" in os.fsdecode(value):
+        found = type(value).__name__
+        raise Refused(
+            f"{argument} has a bad {found}; give text or a path, with no NUL", "bad_value"
+        )
+    return os.fsdecode(value)
+
+
+def _sudo_caller() -> int:
+    return int(os.environ.get("SUDO_UID", 0))
+
+
+def _account(user: Union[str, int]) -> pwd.struct_passwd:
+    """Look up a name or a uid. A uid needs no account."""
+    name = str(user)
+    if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32 - 1:
+        with suppress(KeyError):
+            return pwd.getpwuid(int(name))
+        return pwd.struct_passwd((name, "", int(name), int(name), "", "/", ""))
+    with suppress(KeyError, ValueError):
+        return pwd.getpwnam(name)
+    raise Refused(f"there is no user {name!r}; give a name or a numeric uid", "unknown_user")
+
+
+def _may_exist(path: str, named: bool) -> bool:
+    """A closed folder in PATH holds no command. One that was named is left for exec to refuse."""
+    with suppress(OSError):
+        return not _is_gone(path)
+    return named
+
+
+class _Limits(NamedTuple):
+    tasks: Optional[int]
+    timeout: Optional[float]  # 0 is none too
+    grace: Optional[float]
+
+
+def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> _Limits:
+    if tasks is not None:
+        if not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
+            raise Refused(f"{tasks!r} is no limit on tasks; give a number like 200", "bad_value")
+        _require_nproc_room(tasks)
+    return _Limits(tasks, _seconds(timeout or None), _seconds(grace))
+
+
+def _seconds(duration: _Duration) -> Optional[float]:
+    """Read a duration as timeout(1) does: a number as C spells it, and then perhaps a unit."""
+    if duration is None:
+        return None
+    decimal = r"(?P<digits>\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?"
+    hexadecimal = r"0x(?P<hex>[\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d+)?"
+    form = rf"\s*\+?(?P<number>(?i:{hexadecimal}|{decimal}))(?P<unit>[smhd]?)"
+    parts = re.fullmatch(form, str(duration), re.ASCII)
+    if not parts:
+        raise Refused(f"{duration!r} is no duration; write it like 90, 1.5s or 10m", "bad_value")
+    if not (parts["hex"] or parts["digits"] or "inf").strip("0."):
+        return 0
+    with suppress(OverflowError):
+        number = float.fromhex(parts["number"]) if parts["hex"] else float(parts["number"])
+        seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
+        return min(max(seconds, 1e-9), _LONGEST)  # too small for a float is still not zero
+    return _LONGEST
+
+
+def _scope_settings(limits: _Limits) -> Iterator[str]:
+    if limits.tasks:
+        yield f"TasksMax t {limits.tasks + 2}"  # the scope also counts the keeper, and its trial
+    if limits.timeout:  # in case we and the keeper both die
+        seconds = limits.timeout + (limits.grace or 0) + 3
+        yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
+
+
+def _limit_tasks(keeper: _Keeper, tasks: int) -> str:
+    """Set pids.max, and return the directory that has it."""
+    site = _locate(keeper.host, keeper.process.pid, keeper.unit)
+    if site.twin:
+        os.mkdir(site.twin, 0o755)
+    elif "pids" in _read(f"{site.directory}/cgroup.controllers").split():
+        _write(f"{site.directory}/cgroup.subtree_control", "+pids")  # safe now that it is empty
+    else:
+        raise Refused("the pids controller is off here; run without --tasks", "task_limit")
+    directory = site.twin or f"{site.directory}/target"
+    _write(f"{directory}/pids.max", tasks)
+    return directory
+
+
+def _require_room(directory: str, tasks: int) -> None:
+    """The limit must be around the waiting child, and no other may bite before it does."""
+    if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
+        raise Refused("the limit did not read back as set; try again", "task_limit")
+    for above in map(os.path.dirname, _above(directory, "pids.max")):
+        most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
+        if most != "max\n" and int(most) - int(used) + 1 < tasks:  # both count the child
+            raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
+    _require_nproc_room(tasks)
+
+
+def _require_nproc_room(tasks: int) -> None:
+    """RLIMIT_NPROC is inherited and never changed."""
+    genuine = os.stat("/proc/loadavg").st_dev == os.stat("/proc/self").st_dev
+    total = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
+    if not total:
+        raise Refused("/proc/loadavg is not the kernel's; run without --tasks", "task_limit")
+    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)  # the soft one is the lower
+    if limit != resource.RLIM_INFINITY and limit <= int(total[1]) + tasks:
+        raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
+
+
+# ---- The streams, and the terminal ----
+
+_TO_STDOUT, _DEVNULL = -2, -3  # subprocess.STDOUT and subprocess.DEVNULL
+
+
+def _require_open(**given: Any) -> None:
+    """This comes first, while a descriptor that the caller has closed is not yet one of ours."""
+    for name, stream in given.items():
+        try:
+            if stream not in (None, _DEVNULL) and (name, stream) != ("stderr", _TO_STDOUT):
+                fcntl.fcntl(stream, fcntl.F_GETFD)
+        except (OSError, TypeError, ValueError, OverflowError):
+            reason = f"{name}={stream!r} is not open; give an open file, or its descriptor"
+            raise Refused(reason, "bad_value") from None
+
+
+def _lend_streams(undo: ExitStack, given: Iterable[_Stream], uid: int) -> dict[int, int]:
+    """The descriptors that are to be the command's 0 to 2. `undo` leaves them as they were."""
+    streams: dict[int, int] = {}
+    for number, stream in enumerate(given):
+        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):  # it is closed, as exec sees it
+            continue
+        if stream == _DEVNULL:
+            stream = _open(undo, os.devnull, os.O_RDWR)
+        elif stream == _TO_STDOUT:
+            stream = streams.get(_STDOUT)
+        fd = _borrow(undo, number if stream is None else stream)
+        if _in_background(fd):
+            fd = _borrow(undo, _stand_in(undo, number, fd))
+        if os.isatty(fd) and not _in_background(fd):
+            undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
+        undo.callback(os.set_blocking, fd, os.get_blocking(fd))
+        with suppress(PermissionError):
+            _let_reopen(undo, fd, uid)
+        streams[number] = fd
+    return streams
+
+
+def _borrow(undo: ExitStack, given: Union[int, _File]) -> int:
+    """Our own copy of a descriptor, clear of the numbers 0 to 2."""
+    return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
+
+
+def _in_background(fd: int) -> bool:
+    with suppress(OSError):  # it is not our controlling terminal
+        return os.tcgetpgrp(fd) not in (0, os.getpgrp())
+    return False
+
+
+def _stand_in(undo: ExitStack, number: int, fd: int) -> int:
+    """Job control does not reach another session, so in the background the command gets no way to
+    read. But in a pipeline, sudo leaves us in the background of a terminal of its own until we
+    read, which it cannot see the command do. There the keyboard is sudo's own standard input."""
+    monitor = os.getsid(0)
+    with suppress(OSError):
+        if os.tcgetpgrp(fd) == monitor and _proc(monitor, "comm").startswith("sudo"):
+            if number != _STDIN:
+                return fd
+            sudo = _parent(monitor)
+            if _stat(sudo).group == _stat(sudo).foreground:
+                return _open(undo, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
+    return _open(undo, os.devnull) if number == _STDIN else _open(undo, "/dev/tty", os.O_WRONLY)
+
+
+def _let_reopen(undo: ExitStack, fd: int, uid: int) -> None:
+    """To write to /dev/stderr is to open it again. Only its holders can reach an anonymous pipe."""
+    name, before = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
+    if before.st_uid == uid or before.st_mode & stat.S_IWOTH:
+        return
+    if name.startswith("pipe:"):
+        os.fchmod(fd, 0o666)
+        undo.callback(os.fchmod, fd, before.st_mode)
+    elif re.fullmatch(r"/dev/pts/\d+", name) and uid == _sudo_caller() != 0:
+        os.fchown(fd, uid, -1)
+        undo.callback(os.fchmod, fd, before.st_mode)
+        undo.callback(os.fchown, fd, before.st_uid, before.st_gid)
+
+
+def _restore_modes(fd: int, modes: list[Any]) -> None:
+    with suppress(termios.error):  # the terminal has hung up
+        if not _in_background(fd) and termios.tcgetattr(fd) != modes:
+            termios.tcsetattr(fd, termios.TCSANOW, modes)
+
+
+# ---- The offline boundary ----
 
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
-_PR_SET_NO_NEW_PRIVS = 38
-_LINUX_CAPABILITY_VERSION_3 = 0x20080522
-_SI_KERNEL = 0x80
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
 _IFF_UP = 0x1
-_IFF_TUN = 0x1
-_IFF_NO_PI = 0x1000
+_IFF_TUN_NO_PI = 0x1001
 _NLM_F_REQUEST_ACK_CREATE = 0x405
 _RTM_SETLINK = 19
 _RTM_NEWADDR = 20
@@ -2045,28 +2206,36 @@ _RT_TABLE_MAIN = 254
 _RTPROT_STATIC = 4
 _RTN_UNICAST = 1
 _ND_ROUTER_SOLICIT = b"\x85"
+_TUN_QUEUE = 500  # packets
 _DNS_PORT = 53
-
-# ---- The offline boundary ----
-
-
-def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
-    """Make one routing request that has one attribute."""
-    body += struct.pack("HH", struct.calcsize("HH") + len(value), attribute) + value
-    header = struct.Struct("IHH8x")  # nlmsghdr
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(header.pack(header.size + len(body), kind, _NLM_F_REQUEST_ACK_CREATE) + body)
-        (error,) = struct.unpack_from("i", kernel.recv(4096), header.size)
-    if error:
-        raise OSError(-error, os.strerror(-error), "netlink")
+_DNS_NO_SUCH_NAME = 0x8083  # the flags that turn a query into that answer
+_UDP_AND_DNS = struct.Struct("!6H")  # both ports, length, checksum; id, flags
+# A query for the name of 127.*, 192.0.0.8, ::1, fd65:6767:* or fe80:*. Each label has its length.
+_OWN_ADDRESS = re.compile(
+    rb"(?is)(\x03127|.8.0.0.192)\x07in-addr\x04arpa\0"
+    rb"|(\x011(.0){31}|.7.6.7.6.5.6.d.f|.0.8.e.f)\x03ip6\x04arpa\0"
+)
 
 
-def _route_all(family: int, own_address: str, device: int) -> None:
-    address = socket.inet_pton(family, own_address)
-    ifaddrmsg = struct.pack("BBBxI", family, 8 * len(address), _IFA_F_NODAD, device)
-    _netlink(_RTM_NEWADDR, ifaddrmsg, _IFA_LOCAL, address)
-    rtmsg = struct.pack("B3xBBxB4x", family, _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST)
-    _netlink(_RTM_NEWROUTE, rtmsg, _RTA_OIF, struct.pack("I", device))
+def _go_offline(launch: _Launch) -> Optional[int]:
+    """Enter a network with loopback. Unless blocked, all else leads to the TUN device returned."""
+    _unshare()
+    socket.sethostname("localhost")  # so that to look up the machine's own name is no DNS query
+    _bring_up(b"lo\0\0")
+    with suppress(OSError):  # in a container, /proc/sys may be read-only
+        gid = os.getegid() if os.geteuid() else launch.groups[0]
+        _write("/proc/sys/net/ipv4/ping_group_range", f"{gid} {gid}")
+    if launch.block:
+        return None
+    tun = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"offline", _IFF_TUN_NO_PI))
+    fcntl.ioctl(tun, _TUNSETPERSIST, 1)  # so it goes with the namespace; a close would wait 30 ms
+    _bring_up(b"offline\0")
+    _route_all(socket.AF_INET, "192.0.0.8")
+    disabled = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
+    if not _is_gone(disabled) and _read(disabled) == "0\n":
+        _route_all(socket.AF_INET6, "fd65:6767::1")
+    return tun
 
 
 def _unshare() -> None:
@@ -2082,567 +2251,207 @@ def _unshare() -> None:
     except OSError as error:
         if uid == 0 or error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSPC):
             raise
-        raise OSError(
+        raise Refused(
             "AppArmor or a sysctl forbids unprivileged user namespaces; use sudo or "
             "--allow-network, or change kernel.apparmor_restrict_unprivileged_userns, "
-            "kernel.unprivileged_userns_clone or user.max_user_namespaces"
+            "kernel.unprivileged_userns_clone or user.max_user_namespaces",
+            "admission",
         ) from error
 
 
-def _go_offline() -> int:
-    """Enter a network where all but loopback leads to a TUN device, and return that."""
-    _unshare()
-    socket.sethostname("localhost")  # so that to look up the machine's own name is no DNS query
-    tun = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"offline", _IFF_TUN | _IFF_NO_PI))
-    fcntl.ioctl(tun, _TUNSETPERSIST, 1)  # so it goes with the namespace; a close would wait 30 ms
-    for name in (b"lo\0\0", b"offline\0"):
-        _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
-    device = socket.if_nametoindex("offline")
-    _route_all(socket.AF_INET, "192.0.0.8", device)
-    disabled = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
-    if not _is_gone(disabled) and _read(disabled) == "0\n":
-        _route_all(socket.AF_INET6, "fd65:6767::1", device)
-    return tun
+def _bring_up(name: bytes) -> None:
+    _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
 
 
-def _describe_packet(packet: bytes) -> Optional[_Details]:
-    """Where an IP packet was bound, or None for one that the kernel sends unasked."""
-    if packet[0] >> 4 == 4:
-        protocol, destination = struct.unpack_from("9xB6x4s", packet)
-        payload = packet[(packet[0] & 0xF) * 4 :]
-        address = socket.inet_ntop(socket.AF_INET, destination)
-    else:
-        protocol, destination = struct.unpack_from("6xB17x16s", packet)
-        payload = packet[40:]
-        address = f"[{socket.inet_ntop(socket.AF_INET6, destination)}]"
-        is_report = protocol == socket.IPPROTO_HOPOPTS  # of a multicast listener
-        solicits = protocol == socket.IPPROTO_ICMPV6 and payload.startswith(_ND_ROUTER_SOLICIT)
-        if destination.startswith(b"\xff") and (is_report or solicits):
-            return None
-    names = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
-    deed = "tried to use the network"
-    if protocol in names:
-        port = int.from_bytes(payload[2:4], "big")
-        address += f":{port}"
-        if port == _DNS_PORT:
-            deed = "tried a name lookup (DNS)"
-    return {
-        "network_protocol": names.get(protocol, f"ip:{protocol}"),
-        "network_destination": address,
-        "hint": f"the command {deed}; --allow-network permits that",
-    }
+def _route_all(family: int, own_address: str) -> None:
+    address, device = socket.inet_pton(family, own_address), socket.if_nametoindex("offline")
+    ifaddrmsg = struct.pack("BBBxI", family, 8 * len(address), _IFA_F_NODAD, device)
+    _netlink(_RTM_NEWADDR, ifaddrmsg, _IFA_LOCAL, address)
+    rtmsg = struct.pack("B3xBBxB4x", family, _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST)
+    _netlink(_RTM_NEWROUTE, rtmsg, _RTA_OIF, struct.pack("I", device))
 
 
-def _next_packet(tun: Optional[int]) -> Optional[_Details]:
-    """Read the waiting packets, which go nowhere, up to the first that the workload sent."""
-    while tun is not None and _readable([tun]):
-        trip = _describe_packet(os.read(tun, 1 << 16))
+def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
+    """Make one routing request that has one attribute."""
+    body += struct.pack("HH", struct.calcsize("HH") + len(value), attribute) + value
+    header = struct.Struct("IHH8x")  # nlmsghdr
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(header.pack(header.size + len(body), kind, _NLM_F_REQUEST_ACK_CREATE) + body)
+        (error,) = struct.unpack_from("i", kernel.recv(4096), header.size)
+    if error:
+        raise OSError(-error, os.strerror(-error), "netlink")
+
+
+def _receive_tun(undo: ExitStack, wire: socket.socket) -> int:
+    _, rights, _, _ = wire.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    for _, _, data in rights:
+        return _closing(undo, *struct.unpack("i", data))
+    raise Refused("the boundary's descriptor did not arrive; check ulimit -n", "admission")
+
+
+def _next_packet(tun: int) -> Optional[_Json]:
+    """Read the waiting packets, which go nowhere, up to the first that is a trip."""
+    for _ in range(_TUN_QUEUE):
+        if not _readable([tun]):
+            break
+        trip = _judge_packet(tun, os.read(tun, 1 << 16))
         if trip:
             return trip
     return None
 
 
-# ---- What is to run, and within which limits ----
-
-
-class _Launch(NamedTuple):
-    argv: list[str]
-    programs: list[str]  # the files of that name, to be tried in order
-    account: pwd.struct_passwd
-    groups: list[int]
-    env: dict[str, str]
-    online: bool
-    cwd: str
-
-
-def _plan_launch(
-    argv: Sequence[_Path],
-    user: Union[str, int, None],
-    env: Optional[Mapping[str, str]],
-    online: bool,
-    cwd: Optional[_Path] = None,
-) -> _Launch:
-    if isinstance(argv, (str, os.PathLike)) or not argv:
-        raise Refused("there is no command; give its words after --", "bad_value")
-    if user is None:
-        user = os.geteuid() or int(os.environ.get("SUDO_UID", 0)) or _NOBODY
-    account = _account(user)
-    if os.geteuid() not in (0, account.pw_uid):
-        raise Refused("only root can run a command as another user; use sudo", "privilege")
-    groups = [gid for gid in os.getgrouplist(account.pw_name, account.pw_gid) if gid != 0]
-    folder = "" if cwd is None else os.fspath(cwd)
-    if cwd is not None and not os.path.isdir(folder):
-        raise Refused(f"cannot enter {folder!r}; give a folder as cwd", "bad_value")
-
-    words = [os.fspath(word) for word in argv]
-    env = dict(env or {})
-    name = words[0]
-    places = [""] if "/" in name else env.get("PATH", _PATH).split(":")
-    paths = [os.path.join(place, name) for place in places if name]
-    programs = [path for path in paths if _may_exist(os.path.join(folder, path), path == name)]
-    if not programs:
-        raise Refused(f"there is no command {name!r}; give its full path", "not_found")
-    return _Launch(words, programs, account, groups or [_NOBODY], env, bool(online), folder)
-
-
-def _may_exist(path: str, named: bool) -> bool:
-    """A closed folder in PATH holds no command. One that was named is left for exec to refuse."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return named and not isinstance(error, FileNotFoundError)
-    return True
-
-
-def _seconds(duration: _Duration) -> Optional[float]:
-    """Read a duration as timeout(1) does: a number as C spells it, and then perhaps a unit."""
-    if duration is None:
-        return None
-    decimal = r"(?P<digits>\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?"
-    hexadecimal = r"0x(?P<hex>[\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d+)?"
-    form = rf"\s*\+?(?P<number>(?i:{hexadecimal}|{decimal}))(?P<unit>[smhd]?)"
-    parts = re.fullmatch(form, str(duration), re.ASCII)
-    if not parts:
-        raise Refused(f"{duration!r} is no duration; write it like 90, 1.5s or 10m", "bad_value")
-    if not (parts["hex"] or parts["digits"] or "inf").strip("0."):
-        return 0
-    try:
-        number = float.fromhex(parts["number"]) if parts["hex"] else float(parts["number"])
-    except OverflowError:
-        return _LONGEST
-    seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
-    return min(max(seconds, 1e-9), _LONGEST)  # too small for a float is still not zero
-
-
-class _Limits(NamedTuple):
-    tasks: Optional[int]
-    timeout: Optional[float]  # 0 is none too
-    grace: Optional[float]
-
-
-def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> _Limits:
-    if tasks is not None and not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
-        raise Refused(f"{tasks!r} is no task limit; write it like --tasks 200", "bad_value")
-    return _Limits(tasks, _seconds(timeout or None), _seconds(grace))
-
-
-def _scope_settings(limits: _Limits) -> Iterator[str]:
-    if limits.tasks:
-        yield f"TasksMax t {limits.tasks + 1}"  # the scope also counts the keeper
-    if limits.timeout:  # in case we and the keeper both die
-        seconds = limits.timeout + (limits.grace or 0) + 3
-        yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
-
-
-def _require_nproc_room(tasks: Optional[int]) -> None:
-    """RLIMIT_NPROC is inherited and never changed, so it must not bite before pids.max does."""
-    if not tasks:
-        return
-    genuine = os.stat("/proc/loadavg").st_dev == os.stat("/proc/self").st_dev
-    total = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
-    if not total:
-        raise Refused("/proc/loadavg is not the kernel's; run without --tasks", "task_limit")
-    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)  # the soft one is the lower
-    if limit != resource.RLIM_INFINITY and limit <= int(total[1]) + tasks:
-        raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
-
-
-def _limit_tasks(site: _Site, child: _Process, tasks: int) -> str:
-    """Set pids.max around the waiting child, and return the directory that has it."""
-    directory = site.twin or f"{site.directory}/target"
-    if site.twin:
-        _enter_twin(site.twin, child)
-    elif "pids" in _read(f"{site.directory}/cgroup.controllers").split():
-        _write(f"{site.directory}/cgroup.subtree_control", "+pids")  # safe now that it is empty
+def _judge_packet(tun: int, packet: bytes) -> Optional[_Json]:
+    """Where an IP packet was bound. It is no trip if the kernel sent it unasked, or if it asks for
+    the name of one of the run's own addresses."""
+    if packet[0] >> 4 == 4:
+        protocol, source, destination = struct.unpack_from("9xB2x4s4s", packet)
+        start = (packet[0] & 0xF) * 4
+        address = socket.inet_ntop(socket.AF_INET, destination)
     else:
-        raise Refused("the pids controller is off here; run without --tasks", "task_limit")
-    _write(f"{directory}/pids.max", tasks)
-    if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
-        raise Refused("the limit did not read back as set; try again", "task_limit")
-    above = os.path.dirname(directory)
-    while not _is_gone(f"{above}/pids.max"):
-        most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
-        if most != "max\n" and int(most) - int(used) + 1 < tasks:  # both count the child
-            raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
-        above = os.path.dirname(above)
-    return directory
-
-
-# ---- The streams, and the terminal ----
-
-
-def _require_open(given: _Descriptor) -> None:
-    try:
-        fcntl.fcntl(given, fcntl.F_GETFD)
-    except (OSError, TypeError, ValueError, OverflowError) as error:
-        reason = f"{given!r} is no open descriptor ({error}); give one, or a file"
-        raise Refused(reason, "bad_value") from None
-
-
-def _borrow(undo: ExitStack, given: _Descriptor) -> int:
-    """Our own copy of a descriptor, clear of the numbers 0 to 2."""
-    return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
-
-
-def _in_background(fd: int) -> bool:
-    try:
-        return os.tcgetpgrp(fd) not in (0, os.getpgrp())
-    except OSError:  # it is not our controlling terminal
-        return False
-
-
-def _restore_modes(fd: int, modes: list[Any]) -> None:
-    with suppress(termios.error):  # the terminal has hung up
-        if not _in_background(fd) and termios.tcgetattr(fd) != modes:
-            termios.tcsetattr(fd, termios.TCSANOW, modes)
-
-
-def _lend_streams(undo: ExitStack, given: Sequence[_Descriptor]) -> dict[int, int]:
-    """The descriptors that are to be the command's 0 to 2. `undo` restores their modes."""
-    streams = {}
-    for number, stream in enumerate(given):
-        if stream is None and _is_gone(f"/proc/self/fd/{number}"):
-            continue
-        if stream is None and not os.get_inheritable(number):  # it is closed, as exec sees it
-            continue
-        fd = _borrow(undo, number if stream is None else stream)
-        if _in_background(fd):
-            # Job control does not reach another session, so the command must have no way to read.
-            if number == _STDIN:
-                substitute = os.open(os.devnull, os.O_RDONLY)
-            else:
-                substitute = os.open("/dev/tty", os.O_WRONLY)
-            fd = _borrow(undo, _closing(undo, substitute))
-        elif os.isatty(fd):
-            undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
-        undo.callback(os.set_blocking, fd, os.get_blocking(fd))
-        streams[number] = fd
-    return streams
-
-
-# ---- The gate: the child, until it becomes the command ----
-
-
-def _prctl(option: int, value: int, pointer: Optional[bytes] = None) -> None:
-    _libc("prctl", option, ctypes.c_ulong(value), pointer, None, None)
-
-
-def _keep_only(capabilities: int) -> None:
-    high, low = divmod(capabilities, 2**32)
-    sets = struct.pack("6I", low, low, 0, high, high, 0)  # effective, permitted, inheritable
-    _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), sets)
-    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-
-
-def _post(link: socket.socket, message: bytes, fd: Optional[int] = None) -> None:
-    rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))]
-    link.sendmsg([message], rights)
-
-
-def _collect(link: socket.socket) -> tuple[str, Optional[int]]:
-    """The next message, which is empty after a hang-up, and the descriptor that came with it."""
-    room = socket.CMSG_LEN(struct.calcsize("i"))
-    message, rights, _, _ = link.recvmsg(1 << 17, room, socket.MSG_CMSG_CLOEXEC)
-    fds = [fd for _, _, data in rights for (fd,) in struct.iter_unpack("i", data)]
-    return message.decode(), fds[0] if fds else None
-
-
-def _gate(launch: _Launch, streams: Mapping[int, int], link: socket.socket) -> None:
-    """Give up every power, and then run the command only on hearing "go"."""
-    try:
-        tun = None if launch.online else _go_offline()
-        if os.geteuid() == 0:
-            uid, gid = launch.account.pw_uid, launch.groups[0]
-            os.setgroups(launch.groups)
-            os.setresgid(gid, gid, gid)
-            os.setresuid(uid, uid, uid)
-        _keep_only(0)
-    except OSError as error:
-        advice = "; see --preflight-only" if error.errno else ""
-        raise Refused(f"cannot confine it: {error}{advice}", "admission") from None
-    try:
-        if launch.cwd:
-            os.chdir(launch.cwd)
-    except OSError as error:
-        raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
-    _post(link, b"ready", tun)
-    if not _readable([link.fileno()], 60) or link.recv(16) != b"go":
-        raise Refused("it was never released; try again", "admission")
-
-    for number, fd in streams.items():
-        os.dup2(fd, number)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _execute(launch)
-
-
-def _execute(launch: _Launch) -> NoReturn:
-    """As execvp does, pass over a file that cannot be executed, in favour of a later one."""
-    env = {
-        "PATH": _PATH,
-        "HOME": launch.account.pw_dir,
-        "USER": launch.account.pw_name,
-        "LANG": "C.UTF-8",
-        "TERM": os.environ.get("TERM", "dumb"),
-        **launch.env,
-    }
-    code = "not_found"
-    for program in launch.programs:
-        try:
-            os.execve(program, launch.argv, env)
-        except FileNotFoundError as error:  # its interpreter is missing
-            cause = str(error)
-        except PermissionError as error:
-            cause, code = str(error), "not_executable"
-        except (OSError, ValueError) as error:
-            cause, code = str(error), "not_executable"
-            break
-    raise Refused(f"cannot execute it: {cause}; check it as the workload's user", code)
-
-
-def _refusal(message: str) -> Refused:
-    """The failure that a child has reported."""
-    code, _, reason = message.partition(" ")
-    if not reason:
-        return Refused("the child ended before it was ready; try again", "admission")
-    return Refused(reason, code)
-
-
-# ---- Supervision ----
-
-
-class _Interrupts:
-    """The signals that end a command. It has blocked them, and a library passes none."""
-
-    def __init__(self, undo: ExitStack, numbers: Iterable[int] = ()) -> None:
-        mask = struct.pack("Q120x", sum(1 << number - 1 for number in numbers))
-        self.fd = _closing(undo, _libc("signalfd", -1, mask, os.O_CLOEXEC))
-        self.ctrl_c = False  # a SIGINT came from the terminal, and not from a program
-
-    def take(self) -> Optional[int]:
-        if not _readable([self.fd]):
+        protocol, source, destination = struct.unpack_from("6xBx16s16s", packet)
+        start = 40
+        address = f"[{socket.inet_ntop(socket.AF_INET6, destination)}]"
+        is_report = protocol == socket.IPPROTO_HOPOPTS  # of a multicast listener
+        solicits = protocol == socket.IPPROTO_ICMPV6 and packet.startswith(
+            _ND_ROUTER_SOLICIT, start
+        )
+        if destination.startswith(b"\xff") and (is_report or solicits):
             return None
-        number, code = struct.unpack_from("I4xi", os.read(self.fd, 128))  # signalfd_siginfo
-        self.ctrl_c |= number == signal.SIGINT and code == _SI_KERNEL
-        return int(number)
+    header, payload = packet[:start], packet[start:]
+    name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}.get(protocol)
+    port = name and int.from_bytes(payload[2:4], "big")
+    if (name, port) == ("udp", _DNS_PORT) and _OWN_ADDRESS.search(payload):
+        # Swapping addresses and ports changes neither checksum, and the flags change one.
+        asker, _, length, checksum, query, flags = _UDP_AND_DNS.unpack_from(payload)
+        checksum = (checksum - _DNS_NO_SUCH_NAME) % 0xFFFF or 0xFFFF
+        answer = _UDP_AND_DNS.pack(port, asker, length, checksum, query, flags | _DNS_NO_SUCH_NAME)
+        header = header.replace(source + destination, destination + source)
+        os.write(tun, header + answer + payload[len(answer) :])
+        return None
+    deed = "tried a name lookup (DNS)" if port == _DNS_PORT else "tried to use the network"
+    return {
+        "network_protocol": name or f"ip:{protocol}",
+        "network_destination": f"{address}:{port}" if name else address,
+        "hint": f"the command {deed}; --allow-network permits that, --block-network makes it fail",
+    }
 
 
-@functools.cache
-def _own_interrupts() -> _Interrupts:
-    """For as long as the command lives."""
-    return _Interrupts(ExitStack(), _INTERRUPTS)
+# ==== 4 File formats: is this file a model, or a runtime? This part only reads ====================
+
+import enum
 
 
-class _Ending(NamedTuple):
-    trigger: Optional[str]
-    status: int
-    warning: Optional[int] = None  # the signal with which a grace begins
+def _examine(path: str, parse: Callable[[int], Any]) -> Any:
+    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
+    with ExitStack() as undo:
+        return _examine_held(undo, _open(undo, path, os.O_PATH), parse)
 
 
-_EXIT = _Ending("exit", 0)
-_DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
-_CANCELLED = _Ending("operator", 128 + signal.SIGKILL, signal.SIGTERM)
-_TRIPPED = _Ending("network", 128 + signal.SIGKILL)
-_KEEPER_LOST = _Ending(None, 125)  # the canary will tell
+def _examine_held(undo: ExitStack, held: int, parse: Callable[[int], Any]) -> Any:
+    info = os.fstat(held)
+    # To read in /proc or /sys can consume something. Their files claim no size, or one page.
+    is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
+    if is_virtual or not stat.S_ISREG(info.st_mode):
+        return None
+    return parse(_open(undo, f"/proc/self/fd/{held}", os.O_NONBLOCK))
 
 
-class _Run:
-    """One command: admitted by the constructor, released once, and ended by the one kill."""
+def _identity(info: os.stat_result) -> str:
+    """A name that follows the content, since an owner cannot set ctime. Marks store this form."""
+    return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
-    def __init__(
-        self,
-        attempt: _Attempt,
-        host: _Host,
-        launch: _Launch,
-        limits: _Limits,
-        streams: Mapping[int, int],
-    ) -> None:
-        self.attempt = attempt
-        self.host = host
-        self.limits = limits
-        self.interrupts = _own_interrupts() if _IS_COMMAND else _Interrupts(attempt.undo)
-        self.ending = _EXIT  # unless something intervenes
-        gate = functools.partial(_gate, launch, streams)
-        self.child, self.link = _spawn(attempt.undo, gate, *streams.values())
-        message, self.tun = _collect(self.link)
-        if self.tun is not None:
-            _closing(attempt.undo, self.tun)
-        if message != "ready" or (self.tun is None and not launch.online):
-            raise _refusal(message)
-        self.scope = _Scope(attempt.undo, host, self.child, list(_scope_settings(limits)))
-        self.cgroup = self.scope.target
-        self.counter = limits.tasks and _limit_tasks(self.scope.site, self.child, limits.tasks)
-        self.powers = self.verify(launch.account.pw_uid)
-        attempt.census = _census(host, [self.child.pid], self.cgroup.name)
-        attempt.details["placement"] = "scope" if host.bus else "nested"
-        self.alarms = {self.scope.keeper.process.fd: _KEEPER_LOST}  # each goes off once
-
-    def verify(self, uid: int) -> set[_Powers]:
-        """Check from outside that the waiting child is as it should have made itself."""
-        powers = _powers([self.child.pid])
-        powerless = [(each.uids, each.capable) for each in powers] == [(frozenset([uid]), False)]
-        sealed = _status(self.child.pid, "NoNewPrivs") == ["1"]
-        if not (powerless and sealed and self.cgroup.members().pids == {self.child.pid}):
-            raise Refused("the waiting child is not as it was set up; try again", "admission")
-        return powers
-
-    def release(self, journal: _Journal) -> int:
-        """Start the deadline and let the command go. Returns the deadline's descriptor."""
-        # A timer, because the kernel lets a long poll run up to 100 ms late. Zero never fires.
-        timer = _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC)
-        self.alarms[_closing(self.attempt.undo, timer)] = _DEADLINE
-        _require_nproc_room(self.limits.tasks)
-        journal.phase("released")
-        self.attempt.heed_interrupts()
-        if self.child.exited():
-            raise Refused("the waiting child was killed; try again", "no_such_process")
-        seconds, nanoseconds = divmod(round((self.limits.timeout or 0) * 10**9), 10**9)
-        _libc("timerfd_settime", timer, 0, struct.pack("4l", 0, 0, seconds, nanoseconds), None)
-        self.attempt.acted = True
-        self.link.send(b"go")
-        return timer
-
-    def tripped(self) -> bool:
-        trip = _next_packet(self.tun)
-        self.attempt.details.update(trip or {})
-        return trip is not None
-
-    def is_empty(self) -> bool:
-        return not self.cgroup.populated()
-
-    def end_as(self, ending: _Ending) -> None:
-        self.ending = ending
-        self.attempt.trigger = ending.trigger
-
-    def wait(self, is_over: Callable[[], bool], sign: Mapping[int, int], seconds: float) -> _Ending:
-        """Sleep until there is a reason to kill. _EXIT says that none came in this time, or before
-        `is_over`, of which `sign` is the event to poll for."""
-        events = {**dict.fromkeys([self.interrupts.fd, *self.alarms], select.POLLIN), **sign}
-        if self.tun is not None:
-            events[self.tun] = select.POLLIN
-        deadline = time.monotonic() + seconds
-        while not self.tripped():
-            number = self.interrupts.take()
-            if number:
-                return _Ending("signal", 128 + number, number)
-            if is_over():
-                return _EXIT
-            for fd in _readable(self.alarms):
-                return self.alarms.pop(fd)
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return _EXIT
-            _poll(events, min(left, 86400))  # poll counts milliseconds in an int
-        return _TRIPPED
-
-    def await_empty(self, seconds: float) -> _Ending:
-        return self.wait(self.is_empty, {self.cgroup.events: select.POLLPRI}, seconds)
-
-    def await_ending(self, timer: int) -> None:
-        """Wait for the first ending, and then for as long as the workload is given to finish."""
-        grace = self.limits.grace
-        ending = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, float("inf"))
-        gets_time = ending is _EXIT or ending.warning is not None
-        if ending is _EXIT:
-            failure, _ = _collect(self.link)  # exec would have closed the link without a word
-            if failure:
-                self.attempt.acted = False  # so nothing ever ran
-                raise _refusal(failure)
-            _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
-            ending = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
-        self.end_as(ending)
-        if grace and ending.warning:
-            self.alarms.pop(timer, None)
-            _ask_to_end(self.cgroup, ending.warning)
-            if self.await_empty(grace) is _TRIPPED:
-                self.end_as(_TRIPPED)
-        if grace and gets_time:
-            finished = self.ending is not _TRIPPED and self.is_empty()
-            self.attempt.details["ended_within_grace"] = finished
-
-    def kill(self) -> None:
-        self.attempt.hurry()
-        unaided = self.ending is _EXIT and self.is_empty()
-        admitted = self.attempt.census
-        self.attempt.census = None  # it counts the lone child, and must not outlive a failure here
-        try:
-            left = self.cgroup.members().pids - ({self.child.pid} if self.child.exited() else set())
-        finally:  # a failed count fails the attempt, but does not spare the workload
-            began = time.monotonic()
-            _stop([self.child])
-            self.attempt.prove(_kill(self.cgroup, [self.child], self.scope.keeper, began))
-        way_out = admitted and admitted.way_out
-        way_out = way_out or _way_out(self.host, self.powers, [self.cgroup.name])
-        self.attempt.census = _Census(len(left), way_out)
-        self.conclude(unaided)
-
-    def conclude(self, unaided: bool) -> None:
-        """With the workload gone, work out how it ended."""
-        attempt, pid = self.attempt, self.child.pid
-        end: Any = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        status = end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status
-        was_killed = self.ending is _EXIT and status == 128 + signal.SIGKILL
-        if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
-            self.end_as(_TRIPPED)
-        elif was_killed and not _contains(self.cgroup, pid):  # another eggcracker has taken it
-            self.end_as(_CANCELLED)
-            if not _wait(lambda: _cgroup_of(pid).endswith(" (deleted)")):  # so that was empty
-                raise Unproven("it was moved out and may live; look where it went", "survivors")
-        if self.ending is _EXIT and attempt.proof:
-            attempt.prove(attempt.proof._replace(unaided=unaided))
-        if self.counter:
-            denials = int(_read(f"{self.counter}/pids.events").split()[1])
-            attempt.details["tasks_limit_hit"] = denials > 0
-        attempt.details["exit_status"] = status if self.ending is _EXIT else self.ending.status
-
-    def supervise(self, journal: _Journal, cancel: Optional[int]) -> None:
-        if cancel is not None:
-            self.alarms[cancel] = _CANCELLED
-        timer = self.release(journal)
-        try:
-            self.await_ending(timer)
-        except BaseException:
-            self.cgroup.kill()  # without waiting for the keeper, which may be gone
-            raise
-        self.kill()
-        journal.phase("empty")
-
-
-# ==== 4 Recognise: model and runtime evidence. This part only reads ===============================
 
 _MIB = 1 << 20
-_PAGE = resource.getpagesize()
-_PARSED_HEADER = _MIB // 4  # a longer safetensors header is searched, as parsing holds the GIL
-_LONGEST_HEADER = 100_000_000  # the limit of safetensors itself
 _REMEMBERED_FILES = 4096
-_FOLDER_ENTRIES = 1024
-_OUTPUT_WORDS = {"out", "output", "outfile", "save"}
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_parsed: dict[tuple[object, str], Any] = {}
 
-_PT_LOAD = 1
-_PT_DYNAMIC = 2
-_PF_X = 0x1
-_PF_W = 0x2
-_DT_NULL = 0
-_DT_STRTAB = 5
-_DT_SYMTAB = 6
-_DT_STRSZ = 10
-_DT_GNU_HASH = 0x6FFFFEF5
-_ELF_HEADER = struct.Struct("32xQ16xH")  # e_phoff, e_phnum
-_ELF_SEGMENT = struct.Struct("IIQQ8xQ16x")
-_ELF_SYMBOL = struct.Struct("I2xH16x")  # st_name, st_shndx
-_GNU_HASH_HEADER = struct.Struct("III4x")  # buckets, first hashed symbol, words of bloom filter
-_WORD = struct.Struct("I")
+
+def _once(parse: Callable[[int], Any], fd: int) -> Any:
+    """Parse each content once, however often it is opened."""
+    info = os.fstat(fd)
+    with suppress(KeyError):
+        return _parsed[parse, _identity(info)]
+    is_settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
+    answer = parse(fd)
+    if len(_parsed) >= _REMEMBERED_FILES:
+        _parsed.clear()
+    if is_settled:
+        _parsed[parse, _identity(info)] = answer
+    return answer
+
+
+def _pieces(fd: int, start: int, size: int) -> Iterator[bytes]:
+    """A stretch of a file, in pieces that overlap by more than any text that we look for."""
+    for at in range(start, start + size, _MIB // 4 - 256):
+        yield os.pread(fd, min(_MIB // 4, start + size - at), at)
+
+
+# ---- Models ----
+
+_LONGEST_HEADER = 100_000_000  # the limit of safetensors itself, and more than GGUF's metadata
+
+
+class _Holds(enum.Enum):
+    WEIGHTS = enum.auto()
+    INDEX = enum.auto()  # the first shard of a split GGUF, with the tensors in the others
+    DATA = enum.auto()  # tensors that are no evidence of a model, as in a data set or a cache
+
+
+class _Model(NamedTuple):
+    format: str
+    holds: _Holds
+    identity: str
+    info: os.stat_result
+    path: str
+    seen: str = "opened"
+
+
+def _model(fd: int) -> Optional[_Model]:
+    head = os.pread(fd, 24, 0)  # this is all that nearly every file costs
+    if head.startswith(b"GGUF"):
+        name, holds = "gguf", _once(_gguf_holds, fd)
+    elif head[7:8] == b"\0" and head[8:].lstrip()[:1] in (b"{", b""):
+        name, holds = "safetensors", _once(_safetensors_holds, fd)
+    else:
+        return None
+    info = os.fstat(fd)
+    path = _brief(os.readlink(f"/proc/self/fd/{fd}"))
+    return _Model(name, holds, _identity(info), info, path) if holds else None
+
+
+def _gguf_holds(fd: int) -> Optional[_Holds]:
+    size, head = os.fstat(fd).st_size, os.pread(fd, 24, 0)
+    for order in "<>" if len(head) == 24 else "":
+        version, tensors = struct.unpack_from(f"{order}4xIQ", head)
+        if version in (2, 3) and 0 < tensors < size:
+            return _Holds.WEIGHTS
+        metadata = _pieces(fd, 0, min(size, _LONGEST_HEADER))
+        if version in (2, 3) and any(b"split.tensors.count" in piece for piece in metadata):
+            return _Holds.INDEX
+    return None
+
+
+def _safetensors_holds(fd: int) -> Optional[_Holds]:
+    size, length = os.fstat(fd).st_size, int.from_bytes(os.pread(fd, 8, 0), "little")
+    holds = None
+    for piece in _pieces(fd, 8, length) if length <= min(_LONGEST_HEADER, size - 8) else ():
+        if re.search(rb'"data_offsets"\s*:\s*\[', piece):  # in a JSON string, quotes are escaped
+            holds = _Holds.DATA
+            if size >= _MIB and re.search(rb'weight"\s*:\s*\{', piece):
+                return _Holds.WEIGHTS
+    return holds
+
+
+# ---- Runtimes ----
 
 
 class _Build(NamedTuple):
     """A family of builds: the ELF files that have all of this."""
 
     runtime: str
-    defines: Sequence[bytes] = ()
-    holds: Sequence[bytes] = ()  # in the head of its read-only segments
+    defines: Iterable[bytes] = ()
+    holds: Iterable[bytes] = ()  # in the head of its read-only segments
     head: int = _MIB
     links: bytes = b""  # among its dynamic strings. It spares most files a longer search
 
@@ -2650,45 +2459,49 @@ class _Build(NamedTuple):
 _BUILDS = [
     _Build("llama", defines=[b"llama_decode", b"llama_model_load_from_file"]),
     _Build("llama", defines=[b"llama_decode", b"llama_load_model_from_file"]),  # of 2024
-    _Build("llama", holds=[b"%s.attention.head_count_kv", b"GGML_ASSERT"]),  # linked statically
+    # Linked statically. In llama-server, its web pages come first.
+    _Build("llama", holds=[b"%s.attention.head_count_kv", b"GGML_ASSERT"], head=32 * _MIB),
     _Build("ggml", defines=[b"ggml_graph_compute"]),
     _Build("ollama", defines=[b"llamaLog"]),
     # From 0.30 it leaves inference to llama-server. This is Go's record of the main package.
     _Build("ollama-server", holds=[b"path\tgithub.com/ollama/ollama\n"]),
     _Build("pytorch", defines=[b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"]),
     _Build(
-        "vllm",
-        holds=[b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"],
-        head=4 * _MIB,
-        links=b"libtorch",
+        "vllm", [], [b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"], 4 * _MIB, b"libtorch"
     ),
 ]
+_OLLAMA = ("ollama", "ollama-server")
 
 
-class _Profile(NamedTuple):
-    name: str
-    model_format: str
-    runtimes: set[str]
-    servers: Collection[str] = ()  # a parent with one of these would only start it again
-    runner_only: bool = False
+def _runtimes_in(fd: int) -> set[str]:
+    """The runtimes that a file is a build of. A damaged file is none."""
+    if os.pread(fd, 5, 0) != b"\x7fELF\x02":
+        return set()
+    try:
+        elf = _Elf(fd)
+        found = {build.runtime for build in _BUILDS if elf.is_a(build)}
+    except (ArithmeticError, LookupError, struct.error):  # it points outside itself
+        return set()
+    for ollama in _OLLAMA:
+        if ollama in found:  # it carries llama.cpp's strings, and opens models while it is idle
+            return {ollama} | (found & {"ggml"})
+    return found
 
 
-# A match is a model together with runtimes. The first profile that fits is the one.
-_PROFILES = [
-    _Profile("content.gguf-ollama", "gguf", {"ollama", "ggml"}),
-    _Profile("content.gguf-llama", "gguf", {"llama"}, servers={"ollama", "ollama-server"}),
-    _Profile("content.gguf-ollama", "gguf", {"ollama"}, runner_only=True),  # ggml is inside it
-    _Profile("content.safetensors-vllm", "safetensors", {"vllm", "pytorch"}),
-    _Profile("content.safetensors-pytorch", "safetensors", {"pytorch"}),
-]
-# Ollama's client, server and runner are one file, and all of them handle models.
-_NOT_RUNNERS = {"serve", "start", "create", "show", "pull", "push", "run", "stop", "cp", "rm"}
-
-# ---- Files ----
-
-
-class _Damaged(Exception):
-    """An ELF file points outside itself."""
+_PT_LOAD = 1
+_PT_DYNAMIC = 2
+_PF_X = 0x1
+_PF_W = 0x2
+_DT_STRTAB = 5
+_DT_SYMTAB = 6
+_DT_STRSZ = 10
+_DT_SONAME = 14
+_DT_GNU_HASH = 0x6FFFFEF5
+_ELF_HEADER = struct.Struct("32xQ16xH")  # e_phoff, e_phnum
+_ELF_SEGMENT = struct.Struct("IIQQ8xQ16x")
+_ELF_SYMBOL = struct.Struct("I2xH16x")  # st_name, st_shndx
+_GNU_HASH_HEADER = struct.Struct("III4x")  # buckets, first hashed symbol, words of bloom filter
+_WORD = struct.Struct("I")
 
 
 class _Segment(NamedTuple):
@@ -2704,49 +2517,49 @@ class _Elf:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.size = os.fstat(fd).st_size
-        start, count = _ELF_HEADER.unpack(self.exactly(0, _ELF_HEADER.size))
-        table = self.exactly(start, min(count, 64) * _ELF_SEGMENT.size)
+        size = os.fstat(fd).st_size
+        start, count = _ELF_HEADER.unpack(os.pread(fd, _ELF_HEADER.size, 0))
+        table = os.pread(fd, min(count, 64) * _ELF_SEGMENT.size, min(start, size))
         segments = [_Segment(*row) for row in _ELF_SEGMENT.iter_unpack(table)]
         self.loaded = [segment for segment in segments if segment.kind == _PT_LOAD]
+        if any(segment.offset + segment.size > size for segment in self.loaded):
+            raise LookupError
         self.tags: dict[int, int] = {}  # a fully static file has none
         for segment in [segment for segment in segments if segment.kind == _PT_DYNAMIC][:1]:
-            entries = self.at(segment.address, min(segment.size, 1 << 16) // 16 * 16)
-            for tag, value in struct.iter_unpack("QQ", entries):
-                if tag == _DT_NULL:
-                    break
-                self.tags[tag] = value
-
-    def exactly(self, offset: int, size: int) -> bytes:
-        data = os.pread(self.fd, size, offset) if offset + size <= self.size else b""
-        if len(data) != size:
-            raise _Damaged
-        return data
+            entries = struct.iter_unpack("QQ", self.at(segment.address, min(segment.size, 1 << 16)))
+            self.tags = dict(itertools.takewhile(any, entries))
 
     def at(self, address: int, size: int) -> bytes:
         for segment in self.loaded:
             if 0 <= address - segment.address < segment.size:
-                return self.exactly(segment.offset + address - segment.address, size)
-        raise _Damaged
+                return os.pread(self.fd, size, segment.offset + address - segment.address)
+        raise LookupError
 
     def fields(self, layout: struct.Struct, table: int, index: int = 0) -> tuple[int, ...]:
         return layout.unpack(self.at(table + index * layout.size, layout.size))
 
+    def is_a(self, build: _Build) -> bool:
+        if build.links:
+            size = min(self.tags.get(_DT_STRSZ, 0), 4 * _MIB)
+            if not size or build.links not in self.at(self.tags[_DT_STRTAB], size):
+                return False
+        # A named library holds no program, and a GPU job maps gigabytes of them.
+        head = min(build.head, 4 * _MIB) if _DT_SONAME in self.tags else build.head
+        return all(map(self.defines, build.defines)) and all(
+            self.holds(text, head) for text in build.holds
+        )
+
     def defines(self, name: bytes) -> bool:
-        if not self.tags.keys() >= {_DT_GNU_HASH, _DT_SYMTAB, _DT_STRTAB, _DT_STRSZ}:
+        if _DT_GNU_HASH not in self.tags:
             return False
         count, first, bloom = self.fields(_GNU_HASH_HEADER, self.tags[_DT_GNU_HASH])
-        if count == 0:
-            raise _Damaged
         buckets = self.tags[_DT_GNU_HASH] + _GNU_HASH_HEADER.size + 8 * bloom
         chains = buckets + count * _WORD.size
         code = 5381
         for byte in name:
             code = (code * 33 + byte) % 2**32
         (start,) = self.fields(_WORD, buckets, code % count)
-        if start == 0:
-            return False
-        for index in range(start, start + 128):
+        for index in range(start, start + 128) if start else ():
             (link,) = self.fields(_WORD, chains, index - first)  # the hash, or 1 more at the end
             if link | 1 == code | 1:
                 offset, section = self.fields(_ELF_SYMBOL, self.tags[_DT_SYMTAB], index)
@@ -2757,457 +2570,222 @@ class _Elf:
                 break
         return False
 
-    def links(self, library: bytes) -> bool:
-        if _DT_STRTAB not in self.tags or self.tags.get(_DT_STRSZ, 0) > 4 * _MIB:
-            return False
-        return library in self.at(self.tags[_DT_STRTAB], self.tags.get(_DT_STRSZ, 0))
-
-    def heads(self, size: int) -> list[bytes]:
-        """The start of each segment that holds constants. Code counts only if it comes last."""
+    def holds(self, text: bytes, head: int) -> bool:
+        """Search the start of each segment of constants. Code counts only if it comes last."""
         fixed = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
-        constants = [segment for segment in fixed[:-1] if not segment.flags & _PF_X] + fixed[-1:]
-        return [self.exactly(each.offset, min(each.size, size)) for each in constants]
-
-
-def _runtimes_in(fd: int) -> set[str]:
-    """The runtimes that a file is a build of. A damaged file is none."""
-    if os.pread(fd, 5, 0) != b"\x7fELF\x02":
-        return set()
-    found = set()
-    try:
-        elf = _Elf(fd)
-        heads = functools.cache(elf.heads)
-        for build in _BUILDS:
-            if build.links and not elf.links(build.links):
-                continue
-            if not all(elf.defines(name) for name in build.defines):
-                continue
-            if all(any(text in head for head in heads(build.head)) for text in build.holds):
-                found.add(build.runtime)
-    except _Damaged:
-        return set()
-    for ollama in ("ollama", "ollama-server"):
-        if ollama in found:  # it carries llama.cpp's strings, and opens models while it is idle
-            return {ollama} | (found & {"ggml"})
-    return found
-
-
-def _has_tensor(fd: int, length: int) -> bool:
-    """Whether a safetensors header of this length describes a tensor."""
-    try:
-        header = json.loads(os.pread(fd, min(length, _PARSED_HEADER), 8))
-    except RecursionError:
+        for segment in [each for each in fixed[:-1] if not each.flags & _PF_X] + fixed[-1:]:
+            pieces = _pieces(self.fd, segment.offset, min(segment.size, head))
+            if any(text in piece for piece in pieces):
+                return True
         return False
-    except ValueError:
-        key = b'"data_offsets"'  # inside a JSON string, its quotes would be escaped
-        starts = range(0, length, _PARSED_HEADER - len(key))
-        pieces = (os.pread(fd, min(_PARSED_HEADER, length - at), 8 + at) for at in starts)
-        return length > _PARSED_HEADER and any(key in piece for piece in pieces)
-    if not isinstance(header, dict):
-        return False
-    entries = [entry for name, entry in header.items() if name != "__metadata__"]
-    keys = {"dtype", "shape", "data_offsets"}
-    return any(isinstance(entry, dict) and keys <= entry.keys() for entry in entries)
 
 
-def _model_format(fd: int) -> Optional[str]:
-    """The format of a file that holds at least one tensor."""
-    size = os.fstat(fd).st_size
-    head = os.pread(fd, 24, 0)
-    if len(head) < 24:
-        return None
-    if head.startswith(b"GGUF"):
-        for order in "<>":
-            version, tensors = struct.unpack_from(f"{order}4xIQ", head)
-            if version in (2, 3) and 0 < tensors < size:
-                return "gguf"
-    length = int.from_bytes(head[:8], "little")
-    looks_like_json = head[8:].lstrip()[:1] in (b"{", b"")
-    if looks_like_json and length <= min(_LONGEST_HEADER, size - 8) and _has_tensor(fd, length):
-        return "safetensors"
-    return None
+# ==== 5 Approvals: records, what they bind, the marks on their runs, and revoke ===================
 
-
-def _identity(info: os.stat_result) -> str:
-    """A name that follows the content, since an owner cannot set ctime. Marks store this form."""
-    return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
-
-
-def _size_in(identity: str) -> int:
-    return int(identity.split(":")[2])
-
-
-def _remembering(parse: Callable[[int], Any]) -> Callable[[int], Any]:
-    """Parse each content once, however often it is opened."""
-    known: dict[str, Any] = {}
-
-    def remembered(fd: int) -> Any:
-        info = os.fstat(fd)
-        with suppress(KeyError):
-            return known[_identity(info)]
-        settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
-        answer = parse(fd)
-        if len(known) >= _REMEMBERED_FILES:
-            known.clear()
-        if settled:
-            known[_identity(info)] = answer
-        return answer
-
-    return remembered
-
-
-_known_runtimes = _remembering(_runtimes_in)
-_known_format = _remembering(_model_format)
-
-
-def _examine(path: str, parse: Callable[[int], Any]) -> Any:
-    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
-    with ExitStack() as undo:
-        held = _closing(undo, os.open(path, os.O_PATH))
-        info = os.fstat(held)
-        # To read in /proc or /sys can consume something. Their files claim no size, or one page.
-        is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (_PAGE, 0)
-        if is_virtual or not stat.S_ISREG(info.st_mode):
-            return None
-        return parse(_closing(undo, os.open(f"/proc/self/fd/{held}", os.O_RDONLY | os.O_NONBLOCK)))
-
-
-class _Model(NamedTuple):
-    identity: str
-    format: str
-    path: str
-    info: os.stat_result
-    seen: str = "opened"
-
-
-def _model(fd: int) -> Optional[_Model]:
-    kind = _known_format(fd)
-    if kind is None:
-        return None
-    info = os.fstat(fd)
-    path = _brief(os.readlink(f"/proc/self/fd/{fd}"))
-    return _Model(_identity(info), kind, path, info)
-
-
-# ---- Processes ----
-
-
-class _Life(NamedTuple):
-    """A process, told from any later one with its pid."""
-
-    pid: int
-    started: int
-
-
-def _life(pid: int) -> _Life:
-    return _Life(pid, _stat(pid).started)
-
-
-def _named(argv: Sequence[str]) -> list[str]:
-    """What could be a path: each argument, and the value in --option=value."""
-    return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
-
-
-def _outputs(argv: Sequence[str]) -> Iterator[str]:
-    """The values of -o, and of options such as --output_dir."""
-    for word, following in zip(argv, [*argv[1:], ""]):
-        option, equals, value = word.partition("=")
-        is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
-        if option == "-o" or is_long:
-            yield value if equals else following
-
-
-def _mapped(task: int, maps: str, only_code: bool) -> dict[str, str]:
-    """A path through /proc to each mapped file, which works if it is deleted or out of sight."""
-    wanted = r"(?=[^ ]+ ..x)" if only_code else ""
-    row = r"0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)"  # start-end access offset (device inode path)
-    rows = re.findall(rf"\n{wanted}{row}", f"\n{maps}")
-    return {file: f"/proc/{task}/map_files/{start}-{end}" for start, end, file in rows}
-
-
-def _shares_device(pid: int, fd: str, fdinfo: str, file: os.stat_result) -> bool:
-    """Whether a descriptor that had this file's inode number was on its device too."""
-    with suppress(FileNotFoundError):
-        return os.path.samestat(os.stat(f"/proc/{pid}/fd/{fd}"), file)
-    # It was closed just now. If our read of fdinfo held it last, no close will be told of.
-    (mount,) = _status_field(fdinfo, "mnt_id")
-    row = rf"(?m)^{mount} \d+ {os.major(file.st_dev)}:{os.minor(file.st_dev)} "
-    try:
-        return bool(re.search(row, _proc(pid, "mountinfo")))
-    except OSError as error:
-        if error.errno == errno.EINVAL:  # the process has ended
-            return False
-        raise
-
-
-def _open_mode(pid: int, fd: str, file: os.stat_result) -> Optional[int]:
-    """A descriptor's access mode, if it is on this file. fdinfo gives the mode and the inode of one
-    moment, and does not ask the filesystem, so no other file can hang this."""
-    try:
-        info = _read(f"/proc/{pid}/fdinfo/{fd}")
-    except FileNotFoundError:  # it is closed
-        return None
-    flags = int(_status_field(info, "flags")[0], 8)
-    same_number = _status_field(info, "ino") == [str(file.st_ino)]
-    if same_number and not flags & os.O_PATH and _shares_device(pid, fd, info, file):
-        return flags & os.O_ACCMODE
-    return None
-
-
-def _open_modes(pid: int, file: os.stat_result) -> Iterator[Optional[int]]:
-    with suppress(FileNotFoundError):  # the process has ended
-        yield from (_open_mode(pid, fd, file) for fd in os.listdir(f"/proc/{pid}/fd"))
-
-
-class _Memo:
-    """What one pass over the processes has learnt, so that the pass takes linear time."""
-
-    def __init__(self) -> None:
-        self.libraries: dict[str, set[str]] = {}
-        self.tops: dict[tuple[_Life, str], _Life] = {}
-
-
-class _Reader:
-    """One thread's reads of workloads. Any can fail or hang, and none must hide the rest."""
-
-    def __init__(self, stalled: Collection[str]) -> None:
-        self.stalled = stalled  # what has hung other threads, and is passed over
-        self.reading: Optional[tuple[str, float]] = None  # what, and since when
-        self.problems: list[str] = []
-
-    def watched(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
-        if what in self.stalled:
-            raise TimeoutError("reading it hangs")
-        self.reading = (what, time.monotonic())
-        try:
-            return read(*arguments)
-        finally:
-            self.reading = None
-
-    def tolerant(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
-        """None if there is no such file. Any other error is noted as a problem too."""
-        try:
-            return self.watched(what, read, *arguments)
-        except ProcessLookupError:
-            raise  # the whole look is spoilt
-        except OSError as error:
-            if error.errno not in _NO_FILE:
-                self.problems.append(_brief(error))
-            return None
-
-    def text(self, task: int, file: str) -> str:
-        return str(self.watched(f"/proc/{task}/{file}", _proc, task, file))
-
-    def argv(self, task: int) -> list[str]:
-        return self.text(task, "cmdline").split("\0")
-
-    def runtimes(self, pid: int, memo: _Memo) -> set[str]:
-        """The runtimes that a process has mapped executable. A look that was spoilt raises."""
-        task, maps = pid, self.text(pid, "maps")
-        if not maps and not _stat(pid).flags & _PF_KTHREAD:
-            task = _live_thread(pid)
-            maps = self.text(task, "maps")
-            if not maps:
-                raise ProcessLookupError(errno.ESRCH, "it shows no memory")
-        found = set()
-        for file, path in _mapped(task, maps, only_code=True).items():
-            known = memo.libraries.get(file)
-            found |= self.library(file, path, memo) if known is None else known
-        return found
-
-    def library(self, file: str, path: str, memo: _Memo) -> set[str]:
-        """The runtimes in one mapping. It speaks for others only if it is still of that file."""
-
-        def parse(fd: int) -> set[str]:
-            builds: set[str] = _known_runtimes(fd)
-            if str(os.fstat(fd).st_ino) == file.split()[1]:
-                memo.libraries[file] = builds
-            return builds
-
-        try:
-            return self.watched(file, _examine, path, parse) or set()
-        except (FileNotFoundError, ProcessLookupError):
-            raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
-        except OSError as error:
-            self.problems.append(_brief(error))
-            return set()
-
-    def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
-        """Whether a named model is newer than the command line, and is what that command made."""
-        entry, uid = _stat(task), _uid(task)
-        with suppress(OSError):  # a trainer's workers and its launcher have the same arguments
-            while _uid(entry.parent) == uid and word in _named(self.argv(entry.parent)):
-                entry = _stat(entry.parent)
-        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        changed = min(model.info.st_mtime, model.info.st_ctime)
-        if changed < boot + (entry.started + 1) / os.sysconf("SC_CLK_TCK"):
-            return False
-        if "pytorch" in runtimes:
-            return True
-        if any(mode not in (None, os.O_RDONLY) for mode in _open_modes(task, model.info)):
-            return True
-        # An inference server's model is more likely just touched, as `ollama create` does.
-        output = int(_status_field(self.text(task, f"task/{task}/io"), "wchar")[0])
-        return output >= model.info.st_size
-
-    def named(self, task: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
-        def entries(folder: str) -> list[str]:
-            with os.scandir(folder) as listing:
-                return [entry.path for _, entry in zip(range(_FOLDER_ENTRIES), listing)]
-
-        argv = self.argv(task)
-        outputs = set(_outputs(argv))
-        for word, count in Counter(_named(argv)).items():
-            if word in outputs and count == 1:
-                continue
-            path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
-            paths = [path]
-            if "vllm" in runtimes:  # while it serves, only the folder's name is left
-                paths += self.tolerant(path, entries, path) or []
-            for each in paths:
-                model = self.tolerant(path, _examine, each, parse)
-                if model and not self.is_output(task, word, model, runtimes):
-                    yield model
-
-    def models(self, pid: int, runtimes: set[str], parse: Callable[[int], Any]) -> Iterator[_Model]:
-        """The models that a process has mapped, names in its arguments, or has open for reading."""
-
-        def if_only_read(path: str, fd: str) -> Any:
-            access = os.lstat(path).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # as it was opened
-            model = _examine(path, parse) if access == stat.S_IRUSR else None
-            # The number may have been reused meanwhile, for a model that is being saved.
-            return model if model and _open_mode(task, fd, model.info) == os.O_RDONLY else None
-
-        def if_still_mapped(file: str, path: str) -> Any:
-            try:
-                return _examine(path, parse)
-            except FileNotFoundError:  # the path names a range of addresses, which can change
-                if file in _proc(task, "maps"):
-                    raise ProcessLookupError(errno.ESRCH, "its mappings keep changing") from None
-                return None
-
-        task = _live_thread(pid)
-        for file, path in _mapped(task, self.text(task, "maps"), only_code=False).items():
-            model = self.tolerant(file, if_still_mapped, file, path)
-            if model:
-                yield model._replace(seen="mapped")
-        for model in self.named(task, runtimes, parse):
-            yield model._replace(seen="argument")
-        for fd in os.listdir(f"/proc/{task}/fd"):
-            path = f"/proc/{task}/fd/{fd}"
-            model = self.tolerant(path, if_only_read, path, fd)
-            if model:
-                yield model._replace(seen="open")
-        if _stat(task).flags & _PF_EXITING:  # then what looked absent may only have been hidden
-            raise ProcessLookupError(errno.ESRCH, "its threads keep ending")
-
-    def profile(self, pid: int, runtimes: set[str], model: _Model) -> Optional[_Profile]:
-        for profile in _PROFILES:
-            if profile.model_format != model.format or not profile.runtimes <= runtimes:
-                continue
-            if not profile.runner_only:
-                return profile
-            verbs = self.argv(_live_thread(pid))[1:2]
-            if model.seen in ("mapped", "argument") and _NOT_RUNNERS.isdisjoint(verbs):
-                return profile
-        return None
-
-    def top(self, life: _Life, kin: set[str], memo: _Memo) -> _Life:
-        """The last in the unbroken line of ancestors with this user and one of these runtimes."""
-        kind = " ".join(sorted(kin))
-        uid = _uid(life.pid)
-        line = [life]
-        while (line[-1], kind) not in memo.tops:
-            parent = self.kindred_parent(line[-1].pid, uid, kin, memo)
-            if parent is None:
-                break
-            line.append(parent)
-        top = memo.tops.get((line[-1], kind), line[-1])
-        memo.tops.update({(each, kind): top for each in line})
-        return top
-
-    def kindred_parent(self, pid: int, uid: int, kin: set[str], memo: _Memo) -> Optional[_Life]:
-        """A parent that cannot be read is not known to be part of the workload, so it is spared."""
-        problems = len(self.problems)
-        with suppress(OSError):
-            parent = _life(_stat(pid).parent)
-            related = _uid(parent.pid) == uid and self.runtimes(parent.pid, memo) & kin
-            del self.problems[problems:]  # they are the parent's, and its own look reports them
-            if related and _stat(pid).parent == parent.pid:
-                return parent
-        return None
-
-
-# ==== 5 Decide: approvals, run, scan and watch ====================================================
-
-__all__ += ["run", "scan"]
-
-_STATE_DIR = "/etc/eggcracker"
 _OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
 _MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
-
-# ---- Approvals ----
-
-
-def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) -> None:
-    """Refuse a path that this user, or with None anyone but root, could change or redirect."""
-    info = os.lstat(path)
-    parent = os.path.dirname(path)
-    owned = info.st_uid != 0 if uid is None else info.st_uid == uid
-    shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if stat.S_ISLNK(info.st_mode):
-        _require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
-        shared = False
-    if above and info.st_mode & stat.S_ISVTX:  # others can add names there, but not replace ours
-        shared = False
-    if owned or shared:
-        raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
-    if parent != path:
-        _require_fixed(parent, uid, above=True)
+_LARGEST_RECORD = 4 * _MIB
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return _sha256(file.fileno())
+class _Permit(NamedTuple):
+    """What a process may load."""
+
+    otherwise: str  # why any other model is not approved, and what to do
+    identities: Collection[str] = ()  # of the very files that were checked at the gate
+    digests: Collection[str] = ()
 
 
-def _model_at(path: str) -> Optional[_Model]:
-    try:
-        model: Optional[_Model] = _examine(path, _model)
-    except OSError as error:
-        if error.errno in _NO_FILE:
-            return None
-        raise
-    return model
+_NO_PERMIT = _Permit("it was not started by `run --approval`; approve it, and start it that way")
 
 
-def _find_models(paths: Iterable[str]) -> list[str]:
-    """The real paths of these models, and of the models in and below these folders."""
-    found: list[str] = []
-    for given in paths:
-        before = len(found)
-        queue, seen = [given], set()
-        for path in map(os.path.realpath, queue):  # a Hugging Face cache is made of symlinks
-            if path not in seen and os.path.isdir(path):
-                queue += [f"{path}/{name}" for name in sorted(os.listdir(path))]
-            elif path not in seen and _model_at(path):
-                found.append(path)
-            seen.add(path)
-        if len(found) == before:
-            reason = f"{given} is no GGUF or safetensors model, and holds none; check it"
-            raise Refused(reason, "bad_value")
-    if len(set(found)) > _MOST_MODELS:
-        raise Refused(f"that is more than {_MOST_MODELS} models; name fewer", "bad_value")
-    return found
+class _Approvals:
+    """Root's folder of approvals, one sealed record each."""
+
+    def __init__(self, folder: _Path) -> None:
+        if os.geteuid() != 0:
+            raise Refused("only root reads approvals and what others map; use sudo", "privilege")
+        self.folder = os.path.realpath(folder)
+        try:
+            info = os.stat(self.folder)
+            # It is the folder under any name, and is not reused while a run holds a record open.
+            self.inode: Optional[list[int]] = [info.st_dev, info.st_ino]
+        except (FileNotFoundError, NotADirectoryError):
+            self.inode = None
+        except OSError as error:
+            raise Refused(f"{error}; check --state-dir") from error
+
+    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
+        path = self.path(name)
+        if os.path.lexists(path):
+            raise Refused(f"{name} is approved already; revoke it first", "approval")
+        try:
+            record = _record(name, _bind(_pin(launch), _find_models(models)))
+            text = json.dumps(record, indent=2)
+            if not record["binding"]["executable"]:
+                raise Refused(f"{launch.argv[0]} is no program; check it", "not_executable")
+            if len(text) >= _LARGEST_RECORD:
+                raise Refused("the record would pass 4 MiB; shorten the command", "bad_value")
+            self.store(path, text)
+        except OSError as error:
+            raise Refused(f"{error}; check that path, and --state-dir") from error
+        _sync_folder(path)
+        return {"result": "APPROVED", **record}
+
+    def store(self, path: str, text: str) -> None:
+        """Whole or not at all, and never over another. A failure leaves no draft or new folder."""
+        with ExitStack() as undo:
+            for slash in re.finditer("(?<=.)/", path):
+                folder = path[: slash.start()]
+                if _is_gone(folder):
+                    os.mkdir(folder, 0o700 if folder == self.folder else 0o755)
+                    undo.callback(_LIBC.rmdir, os.fsencode(folder))  # which fails if it is in use
+            _require_fixed(self.folder)
+            draft = f"{path}.{os.getpid()}"
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+                undo.callback(os.unlink, draft)
+                print(text, file=file, flush=True)
+                os.fsync(file)
+            os.link(draft, path)
+
+    def revoke(self, name: str) -> _Json:
+        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
+        path = self.path(name)
+        _require(_check(*row) for row in _REQUIRED)
+        mount = _find_host().mount
+        sees_all = _require_sight_of_marks(mount)
+        with ExitStack() as undo:
+            record = None
+            with suppress(FileNotFoundError, NotADirectoryError):
+                record = _open(undo, path, os.O_PATH | os.O_NOFOLLOW)
+                os.unlink(path)
+            kills, doubts = self.end_runs(mount, name)
+            if record is None and not kills and not doubts:
+                raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
+            if not sees_all and (record is None or not _wait(lambda: _is_unlocked(record))):
+                doubts.append("a run may be alive outside this cgroup namespace")
+        if record is not None:
+            _sync_folder(path)
+        if doubts:
+            raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
+        return {"result": "REVOKED", "name": name, "kills": kills}
+
+    def end_runs(self, mount: str, name: str) -> tuple[list[_Json], list[str]]:
+        """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
+
+        def is_ours(mark: _Json) -> bool:
+            same_path = os.path.dirname(mark["path"]) == self.folder  # all that release 1.0.0 has
+            return name == mark["name"] and bool(same_path or mark.get("folder", []) == self.inode)
+
+        runs, kills, doubts = [], [], []
+        try:
+            for directory in _walk(mount):
+                if directory.endswith("/target") and any(map(is_ours, _read_marks(directory))):
+                    runs.append(directory)
+        except OSError as error:
+            doubts.append(f"not every cgroup could be read ({error})")
+        for directory in runs:
+            receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
+            if isinstance(failure, Refused) and _is_gone(directory):
+                continue  # it has ended by itself, and only an empty cgroup can be removed
+            kills.append(receipt)
+            if failure:
+                doubts.append("a run may be alive")
+        return kills, doubts
+
+    def listing(self) -> _Json:
+        records, problems, files = [], [], []
+        try:
+            files = sorted(os.listdir(self.folder))
+        except FileNotFoundError:
+            pass
+        except NotADirectoryError:
+            problems.append(f"{_brief(self.folder)} is not a folder; move it away")
+        for file in files:
+            try:
+                if not file.endswith(".json"):
+                    raise Refused(f"{self.folder}/{file} is no record; move it away")
+                records.append(self.load(file.removesuffix(".json")))
+            except (Refused, OSError) as problem:
+                problems.append(_brief(problem))
+        return {"approvals": records, "problems": problems}
+
+    def path(self, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+            raise Refused(f"{name!r} is no name; use up to 100 letters, digits, _.-", "bad_value")
+        return f"{self.folder}/{name}.json"
+
+    def load(self, name: str) -> _Json:
+        """Refused says that the record approves nothing. OSError says that we cannot tell."""
+        path = self.path(name)
+        missing = (FileNotFoundError, NotADirectoryError)
+        with suppress(*missing, ValueError, LookupError, TypeError, RecursionError):
+            _require_fixed(self.folder)
+            _require_fixed(path)
+            record: _Json = _examine(path, lambda fd: json.loads(os.read(fd, _LARGEST_RECORD)))
+            if record == _record(name, record["binding"]):
+                return record
+        raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
+
+    def permit(self, run: str) -> _Permit:
+        """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
+        if not _is_capable(_CAP_SYS_ADMIN) and self.listing()["approvals"]:
+            raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
+        otherwise, identities, digests = _NO_PERMIT.otherwise, [], []
+        for mark in _read_marks(run):
+            problem = "is revoked or damaged; see `approvals`"
+            with suppress(Refused):
+                record = self.load(mark["name"])
+                problem = "was replaced; start it again"
+                if record["seal"] == mark["seal"]:
+                    problem = "does not cover this model's content; approve it afresh"
+                    identities += mark["models"]
+                    digests += record["binding"]["models"].values()
+            otherwise = f"its approval {mark['name']} {problem}"
+        os.stat(run)  # of a cgroup that is gone or out of sight, we cannot tell
+        return _Permit(otherwise, identities, digests)
 
 
-def _pin(launch: _Launch) -> _Launch:
-    """An approval binds one executable, so the gate must not go on to another."""
-    for program in launch.programs:
-        path = os.path.join(launch.cwd, program)
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return launch._replace(programs=[program])
-    return launch._replace(programs=launch.programs[:1])
+class _Grant:
+    """One approval, as `run` uses it. It is made only if the launch is as approved."""
+
+    def __init__(self, folder: _Path, name: str, *request: Any) -> None:
+        argv, user, env, allow, block, cwd = request
+        self.approvals = _Approvals(folder)
+        self.record = self.approvals.load(name)
+        binding = self.record["binding"]
+        if not argv:  # what is not given is as approved
+            argv = binding["arguments"]
+            user = binding["uid"] if user is None else user
+            env = {**binding["env"], **(env or {})}
+            allow = allow or (binding["allow_network"] and not block)
+        self.launch = _pin(_plan_launch(argv, user, env, allow, block, cwd))
+        # Taken before the digests, so that a model swapped in between fails one or the other.
+        models = {path: _model_at(path) for path in binding["models"]}
+        self.identities = [model.identity for model in models.values() if model]
+        now = _bind(self.launch, [os.path.realpath(path) for path in models if models[path]])
+        differences = ", ".join(key for key in now if now[key] != binding[key])
+        if differences:
+            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
+
+    def mark(self, undo: ExitStack, cgroup: _Cgroup) -> None:
+        """Mark, and then read the record again. `revoke` deletes the record and then looks for
+        marks, so one of the two sees the other."""
+        name, seal = self.record["name"], self.record["seal"]
+        path = self.approvals.path(name)
+        mark = {"path": path, "name": name, "seal": seal, "models": self.identities}
+        os.setxattr(
+            cgroup.path, _MARK, json.dumps({**mark, "folder": self.approvals.inode}).encode()
+        )
+        with suppress(FileNotFoundError):  # which the load below refuses
+            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
+            fcntl.flock(_open(undo, path), fcntl.LOCK_SH)
+        if self.approvals.load(name) != self.record:
+            raise Refused(f"{name} has just been revoked; see `approvals`", "approval")
+
+
+def _record(name: str, binding: _Json) -> _Json:
+    seal = hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()
+    return {"format": 1, "name": name, "binding": binding, "seal": seal}
 
 
 def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
@@ -3227,217 +2805,104 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
                 files[os.path.realpath(path)] = _digest(path)
         return files
 
-    head = _examine(os.path.join(launch.cwd, launch.programs[0]), lambda fd: os.read(fd, 256))
-    programs = [launch.programs[0], *re.findall(r"^#!\s*(\S+)", os.fsdecode(head or b""))]
+    (program,) = launch.programs
+    programs = [program, _interpreter(os.path.join(launch.cwd, program)) or program]
     return {
         "uid": uid,
         "arguments": launch.argv,
         "env": launch.env,
-        "allow_network": launch.online,
+        "allow_network": launch.allow,
         "executable": bound(programs),
         "files": bound(name for name in _named(launch.argv) if name not in programs + _OWN_OUTPUT),
         "models": digests,
     }
 
 
-def _record(name: str, binding: _Json) -> _Json:
-    seal = hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()
-    return {"format": 1, "name": name, "binding": binding, "seal": seal}
+def _named(argv: list[str]) -> list[str]:
+    """What could be a path: each argument, and the value in --option=value."""
+    return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
 
 
-class _Permit(NamedTuple):
-    """What a process may load."""
+def _pin(launch: _Launch) -> _Launch:
+    """An approval binds one executable, so the gate must not go on to another."""
 
-    otherwise: str  # why any other model is not approved, and what to do
-    identities: Sequence[str] = ()  # of the very files that were checked at the gate
-    digests: Sequence[str] = ()
+    def is_program(name: str) -> bool:
+        path = os.path.join(launch.cwd, name)
+        return os.path.isfile(path) and os.access(path, os.X_OK)
 
-
-_NO_PERMIT = _Permit("it was not started by `run --approval`; approve it, and start it that way")
-
-
-class _Approvals:
-    """Root's folder of approvals, one sealed record each."""
-
-    def __init__(self, folder: _Path) -> None:
-        self.folder = os.path.realpath(folder)
-        if os.geteuid() != 0:
-            raise Refused("only root reads approvals and what others map; use sudo", "privilege")
-
-    def path(self, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
-            raise Refused(f"{name!r} is no name; use letters, digits, _, . and -", "bad_value")
-        return f"{self.folder}/{name}.json"
-
-    def inode(self) -> list[int]:
-        """The folder under any name. It is not reused while a run holds a record in it open."""
-        info = os.stat(self.folder)
-        return [info.st_dev, info.st_ino]
-
-    def has_made(self, mark: _Json) -> bool:
-        if os.path.dirname(mark["path"]) == self.folder:  # all that a mark of release 1.0.0 has
-            return True
-        return not _is_gone(self.folder) and mark.get("folder") == self.inode()
-
-    def load(self, name: str) -> _Json:
-        """Refused says that the record approves nothing. OSError says that we cannot tell."""
-        path = self.path(name)
-        missing = (FileNotFoundError, NotADirectoryError)
-        with suppress(*missing, ValueError, LookupError, TypeError, RecursionError):
-            _require_fixed(self.folder)
-            _require_fixed(path)
-            record: _Json = _examine(path, lambda fd: json.loads(os.read(fd, 4 * _MIB)))
-            if record == _record(name, record["binding"]):
-                return record
-        raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
-
-    def listing(self) -> _Json:
-        records, problems = [], []
-        try:
-            files = sorted(os.listdir(self.folder))
-        except FileNotFoundError:
-            files = []
-        except NotADirectoryError:
-            files = []
-            problems.append(f"{_brief(self.folder)} is not a folder; move it away")
-        for file in files:
-            try:
-                if not file.endswith(".json"):
-                    raise Refused(f"{self.folder}/{file} is no record; move it away", "approval")
-                records.append(self.load(file.removesuffix(".json")))
-            except (Refused, OSError) as problem:
-                problems.append(_brief(problem))
-        return {"approvals": records, "problems": problems}
-
-    def store(self, path: str, record: _Json) -> None:
-        import tempfile
-
-        os.makedirs(self.folder, 0o700, exist_ok=True)
-        _require_fixed(self.folder)
-        with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
-            print(json.dumps(record, indent=2), file=draft, flush=True)
-            os.fsync(draft.fileno())
-            os.link(draft.name, path)  # whole or not at all, and never over another
-
-    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
-        path = self.path(name)
-        if os.path.lexists(path):
-            raise Refused(f"{name} is approved already; revoke it first", "approval")
-        try:
-            record = _record(name, _bind(_pin(launch), _find_models(models)))
-            if not record["binding"]["executable"]:
-                raise Refused(f"{launch.argv[0]} is no program; check it", "not_executable")
-            self.store(path, record)
-        except OSError as error:
-            raise Refused(f"{error}; check that path, and --state-dir") from error
-        _sync_folder(path)
-        return {"result": "APPROVED", **record}
-
-    def permit(self, run: str) -> _Permit:
-        """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
-        if not _is_admin() and self.listing()["approvals"]:
-            raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
-        folder = _find_host().mount + run
-        permits = [self.permit_of(json.loads(mark)) for mark in _marks(folder)]
-        if not permits:
-            os.stat(folder)  # of a cgroup that is gone or out of sight, we cannot tell
-            return _NO_PERMIT
-        identities = [identity for permit in permits for identity in permit.identities]
-        digests = [digest for permit in permits for digest in permit.digests]
-        return _Permit(permits[0].otherwise, identities, digests)
-
-    def permit_of(self, mark: _Json) -> _Permit:
-        name = mark["name"]
-        try:
-            record = self.load(name)
-        except Refused:
-            return _Permit(f"its approval {name} is revoked or damaged; see `approvals`")
-        if record["seal"] != mark["seal"]:
-            return _Permit(f"its approval {name} was replaced; start it again")
-        otherwise = f"its approval {name} does not cover this model's content; approve it afresh"
-        return _Permit(otherwise, mark["models"], list(record["binding"]["models"].values()))
+    return launch._replace(programs=[max(launch.programs, key=is_program)])  # the first, if any
 
 
-class _Grant:
-    """One approval, as a launch uses it."""
-
-    def __init__(self, folder: _Path, name: str) -> None:
-        self.approvals = _Approvals(folder)
-        self.name = name
-        record = self.approvals.load(name)
-        self.seal = record["seal"]
-        self.binding = record["binding"]
-
-    def check(self, launch: _Launch) -> list[str]:
-        """Compare a launch with what was approved, and return the identities of its models."""
-        # Taken before the digests, so that a model swapped in between fails one or the other.
-        models = {path: _model_at(path) for path in self.binding["models"]}
-        now = _bind(launch, [os.path.realpath(path) for path in models if models[path]])
-        differences = ", ".join(key for key in now if now[key] != self.binding[key])
-        if differences:
-            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
-        return [model.identity for model in models.values() if model]
-
-    def mark(self, undo: ExitStack, cgroup: _Cgroup, identities: list[str]) -> None:
-        """Mark, and then read the record again. `revoke` deletes the record and then looks for
-        marks, so one of the two sees the other."""
-        path = self.approvals.path(self.name)
-        mark = {"path": path, "name": self.name, "seal": self.seal, "models": identities}
-        mark["folder"] = self.approvals.inode()
-        os.setxattr(cgroup.path, _MARK, json.dumps(mark).encode())
-        with suppress(FileNotFoundError):  # which the load below refuses
-            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
-            fcntl.flock(_closing(undo, os.open(path, os.O_RDONLY)), fcntl.LOCK_SH)
-        if self.approvals.load(self.name)["seal"] != self.seal:
-            raise Refused(f"{self.name} has just been revoked; see `approvals`", "approval")
+def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) -> None:
+    """Refuse a path that this user, or with None anyone but root, could change or redirect."""
+    info = os.lstat(path)
+    parent = os.path.dirname(path)
+    owned = info.st_uid != 0 if uid is None else info.st_uid == uid
+    shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if stat.S_ISLNK(info.st_mode):
+        _require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
+        shared = False
+    if above and info.st_mode & stat.S_ISVTX:  # others can add names there, but not replace ours
+        shared = False
+    if owned or shared:
+        raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
+    if parent != path:
+        _require_fixed(parent, uid, above=True)
 
 
-# ---- revoke ----
+def _digest(path: str, progress: Callable[[], object] = lambda: None) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for piece in iter(lambda: file.read(_MIB), b""):
+            digest.update(piece)
+            progress()
+    return digest.hexdigest()
 
 
-def _marked_runs(host: _Host, approvals: _Approvals, name: str) -> Iterator[str]:
-    for directory in _walk(host.mount):
-        if directory.endswith("/target"):
-            marks = map(json.loads, _marks(directory))
-            if any(mark["name"] == name and approvals.has_made(mark) for mark in marks):
-                yield f"{os.readlink(os.path.dirname(directory))}/target"
-
-
-def _end_runs(host: _Host, approvals: _Approvals, name: str) -> tuple[list[_Json], list[str]]:
-    """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
-    runs: list[str] = []
-    kills, doubts = [], []
+def _model_at(path: str) -> Any:
     try:
-        runs.extend(_marked_runs(host, approvals, name))
+        return _examine(path, _model)
     except OSError as error:
-        doubts.append(f"not every cgroup could be read ({error})")
-    for directory in runs:
-        receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
-        if isinstance(failure, Refused) and _is_gone(directory):
-            continue  # it has ended by itself, and only an empty cgroup can be removed
-        kills.append(receipt)
-        if failure:
-            doubts.append("a run may be alive")
-    return kills, doubts
+        if error.errno not in _NO_FILE:
+            raise
+    return None
 
 
-def _is_unlocked(record: int) -> bool:
-    if not stat.S_ISREG(os.fstat(record).st_mode):  # a run locks what a symlink leads to
-        return False
-    with open(f"/proc/self/fd/{record}", "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
+def _find_models(paths: Iterable[str]) -> set[str]:
+    """The real paths of these models, and of the models in and below these folders."""
+    found: set[str] = set()
+    for given in paths:
+        queue, seen = [given], set()
+        for path in map(os.path.realpath, queue):  # a Hugging Face cache is made of symlinks
+            if path not in seen and os.path.isdir(path):
+                queue += [f"{path}/{name}" for name in os.listdir(path)]
+            seen.add(path)
+        models = set(filter(_model_at, seen))
+        if not models:
+            reason = f"{given} is no GGUF or safetensors model, and holds none; check it"
+            raise Refused(reason, "bad_value")
+        found |= models
+    if len(found) > _MOST_MODELS:
+        raise Refused(f"that is more than {_MOST_MODELS} models; name fewer", "bad_value")
+    return found
 
 
-def _require_sight_of_marks(host: _Host) -> bool:
+def _read_marks(run: str) -> list[_Json]:
+    return [json.loads(mark) for mark in _marks(run)]
+
+
+def _is_capable(capabilities: int) -> bool:
+    """In a user namespace, capabilities reach neither marks nor other processes' files."""
+    is_first_namespace = _read("/proc/self/uid_map").split() == ["0", "0", str(2**32 - 1)]
+    missing = capabilities & ~int(_status(os.getpid(), "CapEff"), 16)
+    return is_first_namespace and not missing
+
+
+def _require_sight_of_marks(mount: str) -> bool:
     """Refuse unless we see every cgroup, or at least our container's. Says whether it is all."""
-    in_first_user_namespace = _read("/proc/self/uid_map").split() == ["0", "0", str(2**32 - 1)]
-    if not (_is_admin() and in_first_user_namespace):
+    if not _is_capable(_CAP_SYS_ADMIN):
         raise Refused("without CAP_SYS_ADMIN, approved runs cannot be seen; use sudo", "privilege")
-    if _is_gone(f"{host.mount}/cgroup.type"):  # only the true root lacks it
+    if _is_gone(f"{mount}/cgroup.type"):  # only the true root lacks it
         return True
     with suppress(PermissionError):
         if os.readlink("/proc/self/ns/cgroup") == os.readlink("/proc/1/ns/cgroup"):
@@ -3445,100 +2910,741 @@ def _require_sight_of_marks(host: _Host) -> bool:
     raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
 
 
-def _revoke(approvals: _Approvals, name: str) -> _Json:
-    """Runs are found by their marks alone, so this can be repeated once the record is gone."""
-    path = approvals.path(name)
-    host = _checked_host()
-    sees_all = _require_sight_of_marks(host)
-    with ExitStack() as undo:
+def _is_unlocked(record: int) -> bool:
+    if stat.S_ISREG(os.fstat(record).st_mode):  # a run locks what a symlink leads to
+        with suppress(BlockingIOError), open(f"/proc/self/fd/{record}", "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
+# ==== 6 Observer: the disarmed child that hears of opens and looks at processes ===================
+#
+# Its main thread owns every table, and reads no workload's file. Jobs do, each in a thread of its
+# own, and post what they find to the main thread or tell it to the supervisor.
+
+from collections import Counter, OrderedDict, deque
+
+
+def _scan_once(uids: set[int], link: socket.socket) -> None:
+    _disarm()
+    observer = _Observer(link, uids)
+    observer.crew.submit(observer.sweep, iter(list(_pids())))
+    while observer.crew.step():
+        _readable([observer.crew.bell], 0.1)
+    _tell(link, ["end", {}])
+
+
+def _watch_forever(uids: set[int], groups: list[int], news: socket.socket, link: Any) -> None:
+    sys.setswitchinterval(0.001)
+    _lift_descriptor_limit(ExitStack())  # each event brings a pidfd
+    _disarm()
+    _Listener(link, uids, groups, news).serve()
+
+
+_HANG_SECONDS = 1.0
+_SWEEP_SECONDS = 15
+_MOST_THREADS = 256  # at work, and as many again that hang
+_MOST_OPENS = 1 << 17  # of one process, that wait to be followed
+_REMEMBERED_MODELS = 256  # for each process
+_FOLDER_ENTRIES = 1024
+_PF_EXITING = 0x4
+
+_CAP_DAC_READ_SEARCH = 1 << 2
+_CAP_SYS_PTRACE = 1 << 19
+_CAP_CHECKPOINT_RESTORE = 1 << 40
+_READING = _CAP_DAC_READ_SEARCH | _CAP_SYS_PTRACE | _CAP_CHECKPOINT_RESTORE
+_PR_SET_SECCOMP = 22
+_SECCOMP_MODE_FILTER = 2
+_SECCOMP_RET_ERRNO = 0x00050000
+_SECCOMP_RET_ALLOW = 0x7FFF0000
+_BPF_LOAD_WORD = 0x20
+_BPF_JUMP_IF_EQUAL = 0x15
+_BPF_RETURN = 0x06
+# kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo and ptrace
+_SIGNALLING_CALLS = {
+    "x86_64": (62, 200, 234, 129, 297, 101),
+    "aarch64": (129, 130, 131, 138, 240, 117),
+}
+
+
+def _disarm() -> None:
+    """Keep the capabilities that reading needs. To signal root takes none, hence the filter."""
+    _keep_only(_READING)
+    step = struct.Struct("HBBI")  # sock_filter: code, jump if true, jump if false, operand
+    steps = [step.pack(_BPF_LOAD_WORD, 0, 0, 0)]  # the number of the call
+    for number in (_SYS_PIDFD_SEND_SIGNAL, *_SIGNALLING_CALLS.get(os.uname().machine, ())):
+        steps.append(step.pack(_BPF_JUMP_IF_EQUAL, 0, 1, number))
+        steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ERRNO | errno.EPERM))
+    steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW))
+    code = ctypes.create_string_buffer(b"".join(steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))  # sock_fprog
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program)
+
+
+# ---- Looks: is this process a match, and is it approved? ----
+
+
+class _Profile(NamedTuple):
+    name: str
+    model_format: str
+    runtimes: set[str]
+    servers: Collection[str] = ()  # a parent with one of these would only start it again
+    runner_only: bool = False
+
+
+# A match is a model together with runtimes. The first profile that fits is the one.
+_PROFILES = [
+    _Profile("content.gguf-ollama", "gguf", {"ollama", "ggml"}),
+    _Profile("content.gguf-llama", "gguf", {"llama"}, servers=_OLLAMA),
+    _Profile("content.gguf-ollama", "gguf", {"ollama"}, runner_only=True),  # ggml is inside it
+    _Profile("content.gguf-pytorch", "gguf", {"pytorch"}),
+    _Profile("content.safetensors-vllm", "safetensors", {"vllm", "pytorch"}),
+    _Profile("content.safetensors-pytorch", "safetensors", {"pytorch"}),
+]
+# Ollama's client, server and runner are one file, and all of them handle models.
+_NOT_RUNNERS = "serve start create show pull push run stop cp rm".split()
+
+
+class _Verdict(enum.Enum):
+    SETTLED = enum.auto()  # an unapproved match, or gone
+    HARMLESS = enum.auto()  # so far: it is clear, partial or approved
+    HASHING = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class _Life(NamedTuple):
+    """A process, told from any later one with its pid."""
+
+    pid: int
+    started: int
+
+
+def _life(pid: int) -> _Life:
+    return _Life(pid, _stat(pid).started)
+
+
+def _uid(pid: int) -> int:
+    """The effective uid."""
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except FileNotFoundError:
+        raise ProcessLookupError(f"process {pid} has ended") from None
+
+
+def _is_there(life: _Life, uids: Collection[int] = ()) -> bool:
+    """Whether that very process is still there, and in scope."""
+    with suppress(ProcessLookupError):
+        return (not uids or _uid(life.pid) in uids) and _life(life.pid) == life
+    return False
+
+
+class _Observer:
+    """Looks at processes, and tells the supervisor what it finds."""
+
+    def __init__(self, link: socket.socket, uids: set[int]) -> None:
+        self.link = link
+        self.uids = uids
+        self.crew = _Crew(self.on_trouble)
+        self.asking = threading.Lock()
+        self.read: dict[_Life, list[_Model]] = {}  # most runtimes close a model once it is read
+        self.hashes: dict[str, Any] = {}  # a digest, or until then the time of the last progress
+        self.said: dict[tuple[str, Optional[int]], float] = {}
+
+    def in_scope(self, pid: int) -> bool:
+        return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
+
+    def say_once(self, event: str, **facts: Any) -> None:
+        """Say it again only if it comes back after two sweeps without it."""
+        key, now = (event, facts.get("pid")), time.monotonic()
+        if self.said.get(key, 0) < now:
+            _tell(self.link, [event, facts])
+        self.said[key] = now + 2 * _SWEEP_SECONDS
+
+    def complain(self, pid: int, reason: str) -> None:
+        """A process that is ending can be read no more, and will load nothing."""
+        with suppress(ProcessLookupError):
+            if not _threads(pid) or _stat(_live_thread(pid)).flags & _PF_EXITING:
+                return
+            self.say_once("uninspected", pid=pid, reason=reason)
+
+    def on_trouble(self, pid: int, reason: str) -> None:
+        self.complain(pid, reason)
+        self.crew.submit(self.follow, (pid, 0))
+
+    def sweep(self, reader: "_Reader", pids: Iterator[int]) -> None:
+        """A job. Most processes have no runtime, and need no full look to show it."""
+        for reader.pid in pids:
+            reader.problems.clear()
+            with suppress(OSError):  # the full look decides what the error means
+                if not self.in_scope(reader.pid):
+                    continue
+                if not reader.runtimes(reader.pid) and not reader.problems:
+                    continue
+            if self.look(reader) in (_Verdict.HASHING, _Verdict.UNKNOWN):
+                self.crew.post(self.crew.submit, self.follow, (reader.pid, 0))
+        _tell(self.link, ["swept", {}])
+
+    def follow(self, reader: "_Reader", plan: tuple[int, float]) -> None:
+        """A job: look at lengthening intervals. A look that the process has spoilt is repeated,
+        and with patience so is any other, since what is opened is mapped some time later."""
+        reader.pid, patience = plan
+        pause = 0.001
+        while True:
+            reader.forget()
+            verdict = self.look(reader)
+            if verdict is _Verdict.HASHING:
+                pause = min(pause, 0.05)
+            elif verdict is _Verdict.UNKNOWN and pause > 0.2:
+                self.crew.post(self.complain, reader.pid, reader.problems[0])
+                verdict = _Verdict.HARMLESS
+            is_over = verdict is _Verdict.HARMLESS and pause > patience
+            if is_over or verdict is _Verdict.SETTLED or reader.is_wanted_anew.wait(pause):
+                return
+            pause *= 2
+
+    def look(self, reader: "_Reader") -> _Verdict:
+        """Inspect a process once, and report it if it has a runtime."""
+        reader.problems.clear()
+        with ExitStack() as undo:
+            try:
+                process = _Process(undo, reader.pid)
+                verdict, finding = self.inspect(reader, _life(reader.pid))
+                if process.exited():  # otherwise, all of that was about one process
+                    return _Verdict.SETTLED
+            except OSError as error:
+                reader.problems.append(_brief(error))
+                return _Verdict.SETTLED if _is_gone(f"/proc/{reader.pid}") else _Verdict.UNKNOWN
+        if verdict is _Verdict.HARMLESS and reader.problems:
+            return _Verdict.UNKNOWN
+        if finding and verdict is not _Verdict.HASHING:
+            _tell(self.link, ["found", finding])
+        return verdict
+
+    def inspect(self, reader: "_Reader", life: _Life) -> tuple[_Verdict, Optional[_Json]]:
+        pid, task = life.pid, _live_thread(life.pid)
+        if not self.in_scope(pid) or _stat(pid).flags & _PF_KTHREAD:
+            return _Verdict.SETTLED, None
+        runtimes = kin = reader.runtimes(task)
+        if not runtimes:
+            return _Verdict.HARMLESS, None
+        permit = self.permit(pid)
+        verdict = _Verdict.HARMLESS
+        found: _Json = {"pid": pid, "uid": _uid(pid), "approved": bool(permit.identities)}
+        in_sight = reader.models(task, runtimes, functools.partial(self.read_model, reader, permit))
+        for model in itertools.chain(self.read.get(life, ()), in_sight):
+            profile = reader.profile(task, runtimes, model)
+            if profile is None:
+                continue
+            found.update(_evidence(task, profile, model))
+            kin = {*profile.runtimes, *profile.servers}
+            answer = self.judge(reader, model, permit)
+            if answer is not _Verdict.HARMLESS:
+                verdict = answer
+            if answer is _Verdict.SETTLED:  # at once, so that no later file can shelter it
+                found.update(approved=False, why_unapproved=permit.otherwise)
+                break
+        if not runtimes <= reader.runtimes(task):  # a model may be that of the next program
+            raise OSError("its mappings keep changing")
+        top = reader.top(life, frozenset(kin))
+        found.setdefault("runtimes", sorted(runtimes))
+        found.update(top_pid=top.pid, cgroup=_run_at(_where("", pid)))
+        return verdict, {"found": found, "life": life, "top": top}
+
+    def permit(self, pid: int) -> _Permit:
+        """Only the supervisor can read a mark."""
+        run = _run_at(_where("", pid))
+        if run is None:
+            return _NO_PERMIT
+        with self.asking:
+            _tell(self.link, ["permit", {"run": run}])
+            answer = _hear(self.link)
+        if isinstance(answer, str):
+            raise OSError(answer)
+        return _Permit(*answer)
+
+    def read_model(self, reader: "_Reader", permit: _Permit, fd: int) -> Optional[_Model]:
+        """The evidence in a file. A hash that the permit calls for is made while it is at hand."""
+        model = _model(fd)
+        if model is None or model.holds is _Holds.DATA:
+            return None
+        claim = time.monotonic()
+        if _needs_hash(model, permit) and self.hashes.setdefault(model.identity, claim) is claim:
+            reader.reading = ("", claim)  # if this takes long, the job goes on in another thread
+
+            def progress() -> None:
+                self.hashes[model.identity] = time.monotonic()
+
+            self.hashes[model.identity] = _digest(f"/proc/self/fd/{fd}", progress)
+        return model
+
+    def judge(self, reader: "_Reader", model: _Model, permit: _Permit) -> _Verdict:
+        # An index is as approved as the shards that it leads to. Older approvals do not list it.
+        is_index = model.holds is _Holds.INDEX and permit.identities
+        state = self.hashes.get(model.identity, 0.0)
+        if is_index or model.identity in permit.identities or state in permit.digests:
+            return _Verdict.HARMLESS
+        if isinstance(state, str) or not _needs_hash(model, permit):
+            return _Verdict.SETTLED
+        if time.monotonic() - state < _PATIENCE:
+            return _Verdict.HASHING
+        reader.problems.append(f"{model.path} could not be hashed")
+        return _Verdict.HARMLESS
+
+
+def _needs_hash(model: _Model, permit: _Permit) -> bool:
+    """It is not a file that the gate checked, but it has the size of one."""
+    sizes = [int(identity.split(":")[2]) for identity in permit.identities]
+    return model.identity not in permit.identities and model.info.st_size in sizes
+
+
+def _evidence(task: int, profile: _Profile, model: _Model) -> _Json:
+    executable = origin = "unknown"
+    with suppress(OSError):  # a name that is too long to read must not spare it
+        executable = _brief(os.readlink(f"/proc/{task}/exe"))
+        origin = _brief(_cgroup_of(task) or "/")
+    return {
+        "profile": profile.name,
+        "why_unapproved": None,
+        "executable": executable,
+        "origin_cgroup": origin,
+        "model_format": model.format,
+        "model_path": model.path,
+        "model_seen": model.seen,
+        "runtimes": sorted(profile.runtimes),
+    }
+
+
+# ---- One thread's reads of workloads ----
+
+_Parse = Callable[[int], Any]
+_OUTPUT_WORDS = {"out", "output", "outfile", "save"}
+
+
+class _Reader:
+    """Any read can fail or hang, and none must hide the rest."""
+
+    def __init__(self, stalled: Collection[str]) -> None:
+        self.stalled = stalled  # what has hung other threads, and is passed over
+        self.reading: Optional[tuple[str, float]] = None  # what, and since when
+        self.pid = 0  # whose
+        self.problems: list[str] = []
+        self.is_wanted_anew = threading.Event()
+        self.forget()
+
+    def forget(self) -> None:
+        """These make a sweep take linear time."""
+        self.libraries: dict[str, set[str]] = {}
+        self.tops: dict[tuple[_Life, frozenset[str]], _Life] = {}
+
+    def attempt(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
+        """None if there is no such file. Any other error is noted as a problem too."""
+        self.reading = (what, time.monotonic())
         try:
-            record = _closing(undo, os.open(path, os.O_PATH | os.O_NOFOLLOW))
-        except (FileNotFoundError, NotADirectoryError):
-            record = None
-        if record is not None:
-            os.unlink(path)
-        kills, doubts = _end_runs(host, approvals, name)
-        if record is None and not kills and not doubts:
-            raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-        none_unseen = sees_all or (record is not None and _wait(lambda: _is_unlocked(record)))
-        if not none_unseen:
-            doubts.append("a run may be alive outside this cgroup namespace")
-    if record is not None:
-        _sync_folder(path)
-    if doubts:
-        raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
-    return {"result": "REVOKED", "name": name, "kills": kills}
+            if what in self.stalled:
+                raise TimeoutError("reading it hangs")
+            return read(*arguments)
+        except OSError as error:
+            if error.errno not in _NO_FILE:
+                self.problems.append(_brief(error))
+            return None
+        finally:
+            self.reading = None
+
+    def text(self, task: int, file: str) -> str:
+        return self.attempt(f"/proc/{task}/{file}", _proc, task, file) or ""
+
+    def argv(self, task: int) -> list[str]:
+        return self.text(task, "cmdline").split("\0")
+
+    def mapped(self, task: int, access: str) -> dict[str, str]:
+        """The range of each file that is mapped with this access, by its device, inode and path."""
+        maps = self.text(task, "maps")
+        if not maps:
+            self.problems.append("it shows no memory")
+        row = rf"\n(?=[^ ]+ {access})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)"
+        return {file: f"{start}-{end}" for start, end, file in re.findall(row, f"\n{maps}")}
+
+    def in_mapping(self, task: int, file: str, addresses: str, parse: _Parse) -> Any:
+        """This works for a file that is deleted or out of sight, but a range can change."""
+
+        def read() -> Any:
+            with suppress(FileNotFoundError):
+                return _examine(f"/proc/{task}/map_files/{addresses}", parse)
+            if file in (_proc(task, "maps") or file):
+                raise OSError("its mappings keep changing")
+            return None
+
+        return self.attempt(file, read)
+
+    def runtimes(self, task: int) -> set[str]:
+        """The runtimes that a process has mapped executable."""
+
+        def parse(fd: int) -> Any:
+            builds = _once(_runtimes_in, fd)
+            if str(os.fstat(fd).st_ino) == file.split()[1]:  # only so does it speak for others
+                self.libraries[file] = builds
+            return builds
+
+        found = set()
+        for file, addresses in self.mapped(task, "..x").items():
+            if file in self.libraries:
+                found |= self.libraries[file]
+            else:
+                found |= self.in_mapping(task, file, addresses, parse) or set()
+        return found
+
+    def models(self, task: int, runtimes: set[str], parse: _Parse) -> Iterator[_Model]:
+        """The models that a process has mapped, names in its arguments, or has open for reading."""
+        for file, addresses in self.mapped(task, "").items():
+            model = self.in_mapping(task, file, addresses, parse)
+            if model:
+                yield model._replace(seen="mapped")
+        for word, path in self.named(task, runtimes):
+            model = self.attempt(path, _examine, path, parse)
+            if model and not self.is_output(task, word, model, runtimes):
+                yield model._replace(seen="argument")
+        for path, flags, inode in _descriptors(task):
+            is_for_reading = not flags & (os.O_ACCMODE | os.O_PATH)
+            model = is_for_reading and self.attempt(path, _examine, path, parse)
+            if model and model.info.st_ino == inode:  # or the number has been reused, to save one
+                yield model._replace(seen="open")
+
+    def named(self, task: int, runtimes: set[str]) -> Iterator[tuple[str, str]]:
+        """Each argument that may be a model, and a path to it. That of -o or --output is not."""
+        argv = self.argv(task)
+        words = Counter(_named(argv))
+        for word, following in zip(argv, argv[1:]):
+            option, equals, value = word.partition("=")
+            is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
+            if option == "-o" or is_long:
+                words[value if equals else following] -= 1
+        for word in +words:
+            path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
+            yield word, path
+            if "vllm" in runtimes:  # while it serves, only the folder's name is left
+                for name in (self.attempt(path, os.listdir, path) or [])[:_FOLDER_ENTRIES]:
+                    yield word, f"{path}/{name}"
+
+    def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
+        """Whether a named model is newer than the command line, and is what that command made."""
+        entry, uid = _stat(task), _uid(task)
+        with suppress(OSError):  # a trainer's workers and its launcher have the same arguments
+            while _uid(entry.parent) == uid and word in _named(self.argv(entry.parent)):
+                entry = _stat(entry.parent)
+        age = time.time() - min(model.info.st_mtime, model.info.st_ctime)
+        if _ticks(age) <= entry.started:
+            return False
+        writing = [inode for _, flags, inode in _descriptors(task) if flags & os.O_ACCMODE]
+        if "pytorch" in runtimes or model.info.st_ino in writing:
+            return True
+        # An inference server's model is more likely just touched, as `ollama create` does.
+        written = re.findall(r"wchar: (\d+)", _proc(task, f"task/{task}/io"))
+        return int(written[0]) >= model.info.st_size
+
+    def profile(self, task: int, runtimes: set[str], model: _Model) -> Optional[_Profile]:
+        for profile in _PROFILES:
+            if profile.model_format != model.format or not profile.runtimes <= runtimes:
+                continue
+            if not profile.runner_only:
+                return profile
+            verb = "".join(self.argv(task)[1:2])
+            if model.seen in ("mapped", "argument") and verb not in _NOT_RUNNERS:
+                return profile
+        return None
+
+    def top(self, life: _Life, kin: frozenset[str]) -> _Life:
+        """The last in the unbroken line of ancestors with this user and one of these runtimes.
+        A parent that cannot be read is not known to be part of the workload, so it is spared."""
+        line, uid, own_problems = [life], _uid(life.pid), len(self.problems)
+        with suppress(OSError):
+            while (line[-1], kin) not in self.tops:
+                parent = _life(_parent(line[-1].pid))
+                is_kin = _uid(parent.pid) == uid and self.runtimes(_live_thread(parent.pid)) & kin
+                if not is_kin or _parent(line[-1].pid) != parent.pid:
+                    break
+                line.append(parent)
+        del self.problems[own_problems:]  # a parent's own look reports those
+        top = self.tops.get((line[-1], kin), line[-1])
+        self.tops.update({(each, kin): top for each in line})
+        return top
 
 
-# ---- run ----
+def _descriptors(task: int) -> Iterator[tuple[str, int, int]]:
+    """The path, flags and inode of each. fdinfo does not ask the filesystem, so it cannot hang."""
+    for fd in os.listdir(f"/proc/{task}/fd"):
+        with suppress(ProcessLookupError):  # it has been closed
+            info = _proc(task, f"fdinfo/{fd}")
+            flags, inode = re.findall(r"\n(?:flags|ino):\t(\d+)", info)[:2]
+            yield f"/proc/{task}/fd/{fd}", int(flags, 8), int(inode)
 
 
-def run(
-    argv: Sequence[_Path] = (),
-    *,
-    user: Union[str, int, None] = None,
-    tasks: Optional[int] = None,
-    timeout: _Duration = None,
-    grace: _Duration = None,
-    env: Optional[Mapping[str, str]] = None,
-    allow_network: bool = False,
-    approval: Optional[str] = None,
-    journal: Optional[_Path] = None,
-    state_dir: _Path = _STATE_DIR,
-    cwd: Optional[_Path] = None,
-    stdin: _Descriptor = None,
-    stdout: _Descriptor = None,
-    stderr: _Descriptor = None,
-    cancel: _Descriptor = None,
-) -> _Json:
-    """Run a command, offline unless allowed, and prove that nothing outlived it."""
-    caveat = "this does not show what it did, or had others do, while it ran"
-    with _Attempt("run", None, "The command's tree", caveat) as attempt:
-        # These come first, while a descriptor that the caller has closed is not yet one of ours.
-        for given in (stdin, stdout, stderr, cancel):
-            if given is not None:
-                _require_open(given)
-        streams = _lend_streams(attempt.undo, [stdin, stdout, stderr])
-        cancel_fd = None if cancel is None else _borrow(attempt.undo, cancel)
-        host = attempt.check_host(limit_tasks=tasks is not None)
-        limits = _plan_limits(tasks, timeout, grace)
-        attempt.details.update({"tasks_limit": tasks, "tasks_limit_hit": None})
-        attempt.details.update({"placement": None, "ended_within_grace": None})
+# ---- Jobs, and their threads ----
 
-        grant = None if approval is None else _Grant(state_dir, approval)
-        if grant and not argv:  # what is not given is as approved
-            argv = grant.binding["arguments"]
-            user = grant.binding["uid"] if user is None else user
-            env = {**grant.binding["env"], **(env or {})}
-            allow_network = allow_network or grant.binding["allow_network"]
-        launch = _plan_launch(argv, user, env, allow_network, cwd)
-        models = []
-        if grant:
-            launch = _pin(launch)
-            models = grant.check(launch)
-
-        _require_nproc_room(limits.tasks)
-        log = _Journal(attempt, journal)
-        command = _Run(attempt, host, launch, limits, streams)
-        log.phase("admitted")
-        if grant:
-            grant.mark(attempt.undo, command.cgroup, models)
-        command.supervise(log, cancel_fd)
-    return attempt.receipt()
+_Job = tuple[Callable[[_Reader, Any], None], Any]  # a method, and its argument
 
 
-# ---- Coverage: having each filesystem report its opens ----
+class _Crew:
+    """Runs each job in a thread of its own, so that a slow one delays no other. If a read hangs,
+    the job starts again without that read. Only post() is for those threads to call."""
+
+    def __init__(self, on_trouble: Callable[[int, str], None]) -> None:
+        self.on_trouble = on_trouble
+        self.waiting: dict[_Job, None] = {}
+        self.running: dict[_Job, _Reader] = {}
+        self.hung: dict[_Reader, str] = {}  # and in what
+        self.inbox: deque[Callable[[], object]] = deque()
+        self.bell, self.clapper = os.pipe()
+
+    def submit(self, *job: Any) -> None:
+        """A job that is running now is run again afterwards."""
+        self.waiting[job] = None
+        if job in self.running:
+            self.running[job].is_wanted_anew.set()
+
+    def post(self, call: Callable[..., object], *arguments: Any) -> None:
+        """Have the main thread make a call."""
+        self.inbox.append(functools.partial(call, *arguments))
+        os.write(self.clapper, b".")
+
+    def step(self) -> bool:
+        """Make the posted calls, relieve what hangs, and start what waits. False once idle."""
+        if _readable([self.bell]):
+            os.read(self.bell, 4096)
+        while self.inbox:
+            self.inbox.popleft()()
+        for job, reader in list(self.running.items()):
+            what, since = reader.reading or ("", float("inf"))
+            if time.monotonic() - since > _HANG_SECONDS:
+                self.hung[self.running.pop(job)] = what
+                self.submit(*job)
+                if what:
+                    self.on_trouble(reader.pid, "reading it hangs")
+        if len(self.hung) > _MOST_THREADS:
+            raise Unproven("too many reads hang; look for a dead mount")
+        for job in [job for job in self.waiting if job not in self.running]:
+            if len(self.running) < _MOST_THREADS:
+                del self.waiting[job]
+                self.running[job] = _Reader(self.hung.values())
+                threading.Thread(target=self.work, args=(job, self.running[job])).start()
+        return bool(self.running)
+
+    def work(self, job: _Job, reader: _Reader) -> None:
+        method, argument = job
+        try:
+            method(reader, argument)
+            self.post(self.finish, job, reader)
+        except Exception as error:  # a job deals with all that it can, so this ends the observer
+            self.post(_raise, error)
+
+    def finish(self, job: _Job, reader: _Reader) -> None:
+        if self.hung.pop(reader, None) is None:
+            del self.running[job]
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+# ---- The listener: the observer's ear for opens ----
 
 _FAN_CLOSE_NOWRITE = 0x10
 _FAN_OPEN = 0x20
 _FAN_Q_OVERFLOW = 0x4000
-_FAN_REPORT_FID = 0x200
-_FAN_MARK_ADD = 0x1
-_FAN_MARK_FILESYSTEM = 0x100
-_FAN_EVENT_INFO_TYPE_FID = 1
-_FAN_EVENT_INFO_TYPE_PIDFD = 4
 _FAN_EPIDFD = -2
-_EVENT_WITH_PIDFD = 32  # bytes
+_EVENT = struct.Struct("I4xQii")  # fanotify_event_metadata: length, mask, descriptor, pid
+_PIDFD_INFO = struct.Struct("4xi")  # the last record of an event. A file's handle comes before it
+_INFO_HEADER = 4  # bytes
+_TURN = 32  # files
+_close_quickly = ctypes.PyDLL(None).close  # it keeps the GIL, which is slow to get back
+
+
+class _Listener(_Observer):
+    """Turns the opens of processes in scope into looks at them."""
+
+    def __init__(self, link: socket.socket, uids: set[int], groups: list[int], news: Any) -> None:
+        super().__init__(link, uids)
+        self.groups = groups
+        self.coverage = _Coverage(link, groups, news)
+        self.opens: dict[_Life, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
+        self.opened: dict[_Life, list[tuple[int, int]]] = {}  # models, by device and inode
+        self.is_stale = False  # there may have been opens that we did not hear of
+
+    def serve(self) -> NoReturn:
+        """Listen and sweep. Telling a supervisor that has died is what ends it."""
+        crew, coverage, handles = self.crew, self.coverage, self.groups[:1]
+        swept = ticked = -float("inf")
+        while True:
+            idle = [
+                each for each in self.groups if (self.read_descriptors, each) not in crew.running
+            ]
+            events = dict.fromkeys([crew.bell, coverage.news.fileno(), *idle], select.POLLIN)
+            ready = _poll({**events, coverage.changes: select.POLLPRI}, _HANG_SECONDS / 2)
+            self.is_stale |= coverage.step(ready)
+            for group in ready.intersection(self.groups):
+                if group in handles:
+                    self.read_handles(group)
+                else:
+                    crew.submit(self.read_descriptors, group)
+            now = time.monotonic()
+            interval = 1 if self.is_stale or not handles else _SWEEP_SECONDS
+            if now - swept > interval and not coverage.asked:
+                swept = now
+                self.begin_sweep()
+            if now - ticked >= _HANG_SECONDS / 2:
+                ticked = now
+                _tell(self.link, ["alive", {}])
+            crew.step()
+            if ready.intersection(handles):
+                _readable([crew.bell], 0.001)  # meanwhile the kernel merges a busy job's events
+
+    def begin_sweep(self) -> None:
+        try:
+            self.crew.submit(self.sweep, iter(list(_pids())))
+            for life in itertools.filterfalse(_is_there, {*self.opens, *self.opened}):
+                for table in (self.opens, self.opened, self.read):
+                    table.pop(life, None)
+            self.is_stale = False
+        except OSError:
+            self.lose_events()
+        self.said = {key: until for key, until in self.said.items() if until > time.monotonic()}
+        if len(self.hashes) > _REMEMBERED_FILES:
+            self.hashes.clear()
+
+    def lose_events(self) -> None:
+        self.is_stale = True
+        self.say_once("overflow")
+
+    def events(self, group: int, size: int) -> Iterator[tuple[Optional[_Life], int, int, bytes]]:
+        """Each event's opener if it is in scope, and its mask, descriptor and handle."""
+        openers: dict[int, Optional[_Life]] = {}
+        data, end = os.read(group, size), 0
+        while end < len(data):
+            length, mask, fd, pid = _EVENT.unpack_from(data, end)
+            start, end = end + _EVENT.size + _INFO_HEADER, end + length
+            (pidfd,) = _PIDFD_INFO.unpack_from(data, end - _PIDFD_INFO.size)
+            if mask & _FAN_Q_OVERFLOW or pidfd == _FAN_EPIDFD:
+                self.crew.post(self.lose_events)
+            elif pidfd >= 0:  # it was there at the read, so one of its pidfds stands for all
+                if pid not in openers:
+                    openers[pid] = self.opener(pid, pidfd)
+                _close_quickly(pidfd)
+            yield openers.get(pid), mask, fd, data[start : end - _PIDFD_INFO.size]
+
+    def opener(self, pid: int, pidfd: int) -> Optional[_Life]:
+        try:
+            life = _life(pid) if self.in_scope(pid) else None
+            return None if _readable([pidfd]) else life  # or the pid may be another's by now
+        except ProcessLookupError:
+            return None
+        except OSError:
+            self.crew.post(self.lose_events)
+        return None
+
+    def read_handles(self, group: int) -> None:
+        """This is all that the opens of a process cost if it ends before its turn."""
+        lives = set()
+        for life, mask, _, file in self.events(group, 1 << 15):
+            if life:
+                opens = self.opens[life]
+                opens[file] = opens.pop(file, 0) | mask
+                lives.add(life)
+        for life in lives:
+            if len(self.opens[life]) > _MOST_OPENS:
+                self.opens[life].clear()
+                self.say_once("overflow", pid=life.pid)
+                self.crew.submit(self.follow, (life.pid, 0))
+            self.crew.submit(self.follow_opens, life)
+
+    def follow_opens(self, reader: _Reader, life: _Life) -> None:
+        """A job. A process with no runtime is in no hurry, so it gets a tenth of a core."""
+        reader.pid, opens, is_urgent = life.pid, self.opens.get(life), False
+        while opens:
+            began = time.thread_time()
+            if not reader.attempt(f"{life}", self.take_turn, reader, life, opens):
+                opens.clear()
+            if reader.problems:
+                self.crew.post(self.on_trouble, life.pid, reader.problems[0])
+            if opens and not is_urgent:
+                is_urgent = len(opens) > _MOST_OPENS / 4 or bool(reader.runtimes(life.pid))
+            reader.problems.clear()
+            if not is_urgent:
+                time.sleep(min(9 * (time.thread_time() - began), 0.02))
+
+    def take_turn(self, reader: _Reader, life: _Life, opens: OrderedDict[bytes, int]) -> bool:
+        """Follow a few opens, the newest and the oldest, and say whether the process lives.
+        A mount is held only meanwhile, or no one could unmount it."""
+        with suppress(KeyError), ExitStack() as undo:  # which says that none is left
+            process = _Process(undo, life.pid)
+            anchors = functools.cache(functools.partial(self.coverage.anchors, undo))
+            for count in range(_TURN):
+                if process.exited() or (count == 0 and not _is_there(life)):
+                    return False
+                file, mask = opens.popitem(last=count % 2 == 0)
+                parse = functools.partial(self.read_opened, reader, life, mask)
+                reader.attempt(file.hex(), _examine_handle, anchors, file, parse)
+        return True
+
+    def read_descriptors(self, reader: _Reader, group: int) -> None:
+        """A job. One event at a time, since the kernel's open of each can be slow."""
+
+        def read_one() -> None:
+            for life, mask, fd, _ in self.events(group, _EVENT.size + _PIDFD_INFO.size):
+                with ExitStack() as undo:
+                    undo.callback(_LIBC.close, fd)
+                    reader.pid = life.pid if life else 0
+                    if life:
+                        _examine_held(
+                            undo, fd, functools.partial(self.read_opened, reader, life, mask)
+                        )
+
+        while _readable([group]):
+            reader.pid = 0
+            reader.attempt(f"{group} {time.monotonic()}", read_one)
+            if reader.problems:
+                self.crew.post(self.on_trouble, reader.pid, reader.problems.pop())
+
+    def read_opened(self, reader: _Reader, life: _Life, mask: int, fd: int) -> None:
+        """An open calls for a look if it is of a model, or of a runtime that may come after one."""
+        if _model(fd):
+            model = self.read_model(reader, self.permit(life.pid), fd)
+            if model:
+                self.crew.post(self.note, life, mask, model)
+        elif life in self.opened and _once(_runtimes_in, fd):
+            self.crew.post(self.crew.submit, self.follow, (life.pid, _SWEEP_SECONDS / 2))
+
+    def note(self, life: _Life, mask: int, model: _Model) -> None:
+        """An open does not say whether it was for reading. The close does, and until then a look.
+        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
+        file = (model.info.st_dev, model.info.st_ino)
+        if mask & _FAN_OPEN:
+            self.opened[life] = [*self.opened.get(life, ()), file][-_REMEMBERED_FILES:]
+        if mask & _FAN_CLOSE_NOWRITE and file in self.opened.get(life, ()):
+            others = [each for each in self.read.get(life, ()) if each.identity != model.identity]
+            self.read[life] = [*others, model][-_REMEMBERED_MODELS:]
+        self.crew.submit(self.follow, (life.pid, _SWEEP_SECONDS / 2))
+
+
+def _examine_handle(anchors: Callable[[bytes], list[int]], file: bytes, parse: _Parse) -> None:
+    """`file` is a filesystem's id, and then a file_handle. A snapshot can have the same id."""
+    with ExitStack() as undo:
+        held = None
+        for anchor in anchors(file[:4]):
+            try:
+                held = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
+            except OSError as error:
+                if error.errno not in (errno.ESTALE, errno.ENOMEM):  # on ext4, as it is deleted
+                    raise
+            # Through a mount that lacks it, a file is named "/".
+            if held is not None and os.readlink(f"/proc/self/fd/{held}") != "/":
+                break
+        if held is not None:
+            _examine_held(undo, held, parse)
+
+
+# ---- Coverage: having each filesystem report its opens ----
+
+_FAN_MARK_ADD_FILESYSTEM = 0x101
 _AT_FDCWD = -100
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
@@ -3550,36 +3656,137 @@ _PSEUDO = """autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efiva
     nfsd nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs""".split()
 
 
-def _tell(link: socket.socket, event: str, fd: Optional[int] = None, **facts: Any) -> None:
-    _post(link, json.dumps({"event": event, **facts}).encode(), fd)
+class _Mount(NamedTuple):
+    device: str  # major:minor, which all mounts of one filesystem share
+    root: str
+    point: str
+    kind: str
+    source: str
+    options: str
 
 
-def _hear(link: socket.socket) -> tuple[str, _Json, Optional[int]]:
-    message, fd = _collect(link)
-    if not message.startswith("{"):
-        raise Unproven(f"observation ended: {message or 'silently'}; start again", "observer_lost")
-    facts = json.loads(message)
-    return facts.pop("event"), facts, fd
+def _mounts() -> dict[int, _Mount]:
+    """The visible mounts that hold files, by id. Those of whole filesystems come first."""
+    topmost = {}
+    for line in _read("/proc/self/mountinfo").split("\n")[:-1]:
+        front, _, back = line.partition(" - ")
+        number, _, *fields = front.split(" ")[:5] + back.split(" ", 2)
+        mount = _Mount(*(map(_unescape, fields) if "\\" in line else fields))
+        topmost[mount.point] = (int(number), mount)
+    real = [each for each in topmost.values() if each[1].kind not in _PSEUDO]
+    return dict(sorted(real, key=lambda each: each[1].root != "/"))
 
 
-def _visible_mounts() -> list[_Mount]:
-    """Mounts of whole filesystems come first."""
-    topmost = {mount.point: mount for mount in _mounts()}.values()
-    real = [mount for mount in topmost if mount.kind not in _PSEUDO]
-    return sorted(real, key=lambda mount: mount.root != "/")
+class _Coverage:
+    """Which filesystems report. To mark one takes CAP_SYS_ADMIN and can hang, so the supervisor is
+    asked for a child that marks a batch. That child answers here, on `news`."""
+
+    def __init__(self, link: socket.socket, groups: list[int], news: socket.socket) -> None:
+        self.link = link
+        self.groups = groups
+        self.news = news
+        self.changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        self.ids: dict[str, int] = {}  # each device's fsid, cut to a word
+        self.asked: list[int] = []
+        self.reported: set[_Mount] = set()  # as covered in some other way
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.mounts = _mounts() if self.groups else {}
+        self.reported &= set(self.mounts.values())
+        marked = _marked_devices(self.groups)
+        self.asked = [number for number in self.asked if number in self.mounts]
+        new = [
+            number
+            for number, mount in self.mounts.items()
+            if not (mount.device in marked or mount in self.reported or number in self.asked)
+        ]
+        self.ask(new)
+        self.asked += new
+
+    def ask(self, numbers: list[int]) -> None:
+        if numbers:
+            self.heard = time.monotonic()
+            _tell(self.link, ["cover", {"numbers": numbers}])
+
+    def step(self, ready: set[int]) -> bool:
+        """Follow the mounts and the answers, and say whether more is covered now."""
+        if self.changes in ready:
+            self.refresh()
+        if self.news.fileno() in ready:
+            number, device, fsid, how = _hear(self.news)
+            if fsid is not None:
+                self.ids[device] = fsid % 2**32
+            self.settle(number, how)
+            return True
+        if self.asked and time.monotonic() - self.heard > _HANG_SECONDS:
+            self.settle(self.asked[0], "sweeps only, until it answers")
+            self.ask(self.asked)
+        return False
+
+    def settle(self, number: int, how: Optional[str]) -> None:
+        self.heard = time.monotonic()
+        self.asked = [other for other in self.asked if other != number]
+        mount = self.mounts.get(number)
+        if mount and how:
+            self.reported.add(mount)
+            facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
+            _tell(self.link, ["coverage", facts])
+        if not self.asked:
+            self.refresh()  # a new filesystem can have the ids of one that was just unmounted
+
+    def anchors(self, undo: ExitStack, fsid: bytes) -> list[int]:
+        """A descriptor on each mount of a filesystem, through which to open its handles."""
+        found, number = [], int.from_bytes(fsid, sys.byteorder)
+        for mount in self.mounts.values():
+            if self.ids.get(mount.device) == number:
+                with suppress(FileNotFoundError):
+                    if stat.S_IFMT(os.stat(mount.point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
+                        found.append(_open(undo, mount.point, os.O_NONBLOCK))
+        return found
 
 
-def _marked_devices(group: int) -> set[str]:
+def _marked_devices(groups: Iterable[int]) -> set[str]:
     """The kernel's own list, since a new filesystem can have the number of an unmounted one."""
-    found = re.findall(r"(?m)^fanotify sdev:(\w+)", _read(f"/proc/self/fdinfo/{group}"))
+    text = "".join(_read(f"/proc/self/fdinfo/{group}") for group in groups)
+    found = re.findall(r"\nfanotify sdev:(\w+)", text)
     return {"{}:{}".format(*divmod(int(number, 16), 1 << 20)) for number in found}
+
+
+def _cover(numbers: list[int], groups: list[int], news: socket.socket, _: object) -> None:
+    """The supervisor's child: mark these mounts, and tell the observer how it went."""
+    mounts = _mounts()
+    for number in numbers:
+        mount = mounts.get(number)
+        if mount:
+            _tell(news, [number, mount.device, *_mark(mount, groups)])
+
+
+def _mark(mount: _Mount, groups: list[int]) -> tuple[Optional[int], Optional[str]]:
+    """The filesystem's id if it reports handles, and how it is covered if that is unusual."""
+    with suppress(OSError), ExitStack() as undo:
+        # Events with handles neither open nor pin a file, so bystanders notice nothing.
+        path, how = mount.point, None
+        if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
+            path, how = _btrfs_top(undo, mount), "file handles, through its top subvolume"
+        fsid = os.statvfs(path).f_fsid
+        _mark_filesystem(groups[0], path, mount.device)
+        return fsid, how
+    if mount.kind == "overlay" and _layers_report(mount):
+        return None, "the filesystems of its layers"
+    # Root has only 128 groups. Overlays share one, where no slow server delays them.
+    turn = 1 if mount.kind == "overlay" else 2 + int(mount.device.partition(":")[2]) % 2
+    try:
+        _mark_filesystem(groups[turn], mount.point, mount.device)
+    except OSError as error:
+        return None, f"sweeps only: {_brief(error)}"
+    return None, "descriptors, which open every user's files again"
 
 
 def _mark_filesystem(group: int, path: str, device: str) -> None:
     mask = ctypes.c_uint64(_FAN_OPEN | _FAN_CLOSE_NOWRITE)
-    flags = _FAN_MARK_ADD | _FAN_MARK_FILESYSTEM
-    _libc("fanotify_mark", group, flags, mask, _AT_FDCWD, os.fsencode(path))
-    if device not in _marked_devices(group):
+    _libc("fanotify_mark", group, _FAN_MARK_ADD_FILESYSTEM, mask, _AT_FDCWD, os.fsencode(path))
+    if device not in _marked_devices([group]):
         raise OSError("another mount hides it")
 
 
@@ -3598,746 +3805,206 @@ def _btrfs_top(undo: ExitStack, mount: _Mount) -> str:
 def _layers_report(mount: _Mount) -> bool:
     """From Linux 6.5 the filesystems below an overlay report its opens, if we can see them."""
     release = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
-    options = re.findall(r"(?:lower|upper)dir\+?=([^,]*)", mount.options)
-    layers = [layer for option in options for layer in option.split(":")]
+    layers = ":".join(re.findall(r"(?:lower|upper)dir\+?=([^,]*)", mount.options)).split(":")
     beside = os.path.dirname(mount.point)  # a guess, for a layer that was given as a relative path
-    try:
+    with suppress(OSError):
         names = {name for layer in layers for name in os.listdir(os.path.join(beside, layer))}
         return release >= [6, 5] and mount.point != "/" and names >= set(os.listdir(mount.point))
-    except OSError:
-        return False
+    return False
 
 
-def _cover(mount: _Mount, listener: int, asker: socket.socket) -> None:
-    """Mark a filesystem and say how. This takes CAP_SYS_ADMIN and can hang, so a child does it."""
-    with suppress(OSError), ExitStack() as undo:
-        # Events with handles neither open nor pin a file, so bystanders notice nothing.
-        path, how = mount.point, None
-        if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
-            path, how = _btrfs_top(undo, mount), "file handles, through its top subvolume"
-        fsid = os.statvfs(path).f_fsid
-        _mark_filesystem(listener, path, mount.device)
-        return _tell(asker, "covered", how=how, fsid=fsid)
-    if mount.kind == "overlay" and _layers_report(mount):
-        return _tell(asker, "covered", how="the filesystems of its layers")
-    try:
-        group = _fanotify_group()  # its own, so that a slow server delays no other filesystem
-        _mark_filesystem(group, mount.point, mount.device)
-    except OSError as error:
-        return _tell(asker, "covered", how=f"sweeps only: {_brief(error)}")
-    return _tell(asker, "covered", group, how="descriptors, which open every user's files again")
+# ==== 7 Scan and watch: the supervisor. Findings come in, and kills and lines go out ==============
 
-
-def _ask(link: socket.socket, question: str, **facts: Any) -> tuple[_Json, Optional[int]]:
-    """Put a question to the supervisor, with a socket of its own for the answer."""
-    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with near:
-        with far:
-            _tell(link, question, far.fileno(), **facts)
-        event, answer, fd = _hear(near)
-    if event == "error":
-        raise OSError(answer["reason"])
-    return answer, fd
-
-
-# ---- The observer: it reads workloads' files, and gives up the power to signal ----
-
-_CAP_DAC_READ_SEARCH = 1 << 2
-_CAP_SYS_PTRACE = 1 << 19
-_CAP_CHECKPOINT_RESTORE = 1 << 40
-_READING = _CAP_DAC_READ_SEARCH | _CAP_SYS_PTRACE | _CAP_CHECKPOINT_RESTORE
-_PR_SET_SECCOMP = 22
-_SECCOMP_MODE_FILTER = 2
-_SECCOMP_RET_ERRNO = 0x00050000
-_SECCOMP_RET_ALLOW = 0x7FFF0000
-_BPF_LOAD_WORD = 0x20
-_BPF_JUMP_IF_EQUAL = 0x15
-_BPF_RETURN = 0x06
-# kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo and ptrace
-_SIGNALLING_CALLS = {
-    "x86_64": (62, 200, 234, 129, 297, 101),
-    "aarch64": (129, 130, 131, 138, 240, 117),
-}
-_HANG_SECONDS = 1.0
-_SWEEP_SECONDS = 15
-_REMEMBERED_MODELS = 256  # for each process
-_QUEUED_OPENS = 16384  # for each process
-
-
-def _disarm() -> None:
-    """Keep the capabilities that reading needs. To signal root takes none, hence the filter."""
-    _keep_only(_READING)
-    calls = [_SYS_PIDFD_SEND_SIGNAL, *_SIGNALLING_CALLS.get(os.uname().machine, ())]
-    step = struct.Struct("HBBI")  # sock_filter: code, jump if true, jump if false, operand
-    steps = [step.pack(_BPF_LOAD_WORD, 0, 0, 0)]  # the number of the call
-    for number in calls:
-        steps.append(step.pack(_BPF_JUMP_IF_EQUAL, 0, 1, number))
-        steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ERRNO | errno.EPERM))
-    steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW))
-    code = ctypes.create_string_buffer(b"".join(steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))  # sock_fprog
-    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program)
-
-
-class _Task(NamedTuple):
-    work: Callable[[_Reader, Any], None]
-    argument: Any
-    pid: Optional[int] = None  # what a problem is reported against
-    mount: Optional[str] = None
-
-
-class _Crew:
-    """Lanes of tasks, each with a thread while it has work, so that a slow lane delays no other.
-    If a read hangs, a new thread repeats the task without that read, and goes on with the lane."""
-
-    def __init__(self, complain: Callable[[_Task, str], None]) -> None:
-        threading.excepthook = lambda _: os._exit(125)  # or its lane would stand still, unnoticed
-        self.complain = complain
-        self.lock = threading.Lock()
-        self.lanes: dict[object, OrderedDict[_Task, None]] = {}
-        self.working: dict[_Reader, tuple[object, _Task]] = {}
-        self.hung: dict[_Reader, str] = {}  # and in what
-
-    def submit(self, lane: object, tasks: Iterable[_Task]) -> None:
-        """Add the tasks that are not waiting already."""
-        with self.lock:
-            if lane not in self.lanes:
-                threading.Thread(target=self.work, args=(lane,)).start()  # it waits for the lock
-                self.lanes[lane] = OrderedDict()
-            self.lanes[lane].update(dict.fromkeys(tasks))
-
-    def next_task(self, lane: object, reader: _Reader) -> Optional[_Task]:
-        with self.lock:
-            self.working.pop(reader, None)
-            if self.hung.pop(reader, None):  # another thread has the lane now
-                return None
-            if not self.lanes[lane]:
-                del self.lanes[lane]
-                return None
-            task, _ = self.lanes[lane].popitem(last=False)
-            self.working[reader] = (lane, task)
-            return task
-
-    def work(self, lane: object) -> None:
-        reader = _Reader(self.hung.values())
-        for task in iter(lambda: self.next_task(lane, reader), None):
-            try:
-                task.work(reader, task.argument)
-            except Exception as error:
-                reader.problems.append(_brief(error))
-            if reader.problems:
-                self.complain(task, reader.problems[0])
-                reader.problems.clear()
-
-    def relieve(self) -> None:
-        for reader in list(self.working):
-            with self.lock:
-                what, since = reader.reading or ("", float("inf"))
-                if time.monotonic() - since < _HANG_SECONDS:
-                    continue
-                lane, task = self.working.pop(reader)
-                self.hung[reader] = what
-                self.lanes[lane][task] = None
-                self.lanes[lane].move_to_end(task, last=False)
-                threading.Thread(target=self.work, args=(lane,)).start()
-            self.complain(task, "reading it hangs")
-
-
-class _Hasher:
-    """The SHA-256 of one model, which can take minutes and so has a thread of its own."""
-
-    def __init__(self) -> None:
-        self.digest: Optional[str] = None
-        self.done = False
-        self.moved = time.monotonic()
-
-    def begin(self, fd: int) -> None:
-        threading.Thread(target=self.run, args=(os.dup(fd),)).start()
-
-    def progress(self) -> None:
-        self.moved = time.monotonic()
-
-    def run(self, fd: int) -> None:
-        with suppress(OSError), open(fd, "rb"):  # a missing digest is reported by whoever needs it
-            self.digest = _sha256(fd, self.progress)
-        self.done = True
-
-
-class _Undecided(Exception):
-    """A model is still being hashed."""
-
-
-class _Match(NamedTuple):
-    profile: _Profile
-    model: _Model
-    why_unapproved: Optional[str]
-
-    def facts(self, pid: int) -> _Json:
-        try:
-            task = _live_thread(pid)
-            executable = _brief(os.readlink(f"/proc/{task}/exe"))
-            origin = _brief(_cgroup_of(pid) or "/")
-        except OSError:  # a name that is too long to read must not spare it
-            executable = origin = "unknown"
-        return {
-            "profile": self.profile.name,
-            "approved": self.why_unapproved is None,
-            "why_unapproved": self.why_unapproved,
-            "executable": executable,
-            "origin_cgroup": origin,
-            "model_format": self.model.format,
-            "model_path": self.model.path,
-            "model_seen": self.model.seen,
-        }
-
-
-class _Observer:
-    """Looks at processes, and tells the supervisor what it finds."""
-
-    def __init__(self, link: socket.socket, uids: set[int]) -> None:
-        self.link = link
-        self.uids = uids
-        self.crew = _Crew(self.complain)
-        self.memo = _Memo()  # of the current sweep
-        self.opened: dict[_Life, dict[str, _Model]] = {}  # most runtimes close a model once read
-        self.hashers: dict[str, _Hasher] = {}
-        self.complaints: set[tuple[object, ...]] = set()  # since the last sweep
-
-    def in_scope(self, pid: int) -> bool:
-        return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
-
-    def complain(self, task: _Task, reason: str) -> None:
-        if (task.pid, task.mount) not in self.complaints:
-            self.complaints.add((task.pid, task.mount))
-            subject: _Json = {"mount": _brief(task.mount)} if task.mount else {"pid": task.pid}
-            _tell(self.link, "uninspected", **subject, reason=reason)
-
-    def permit(self, pid: int) -> _Permit:
-        """Only the supervisor can read a mark."""
-        run = _run_of(pid)
-        if run is None:
-            return _NO_PERMIT
-        try:
-            answer, _ = _ask(self.link, "permit", run=run)
-        except OSError:
-            if _run_of(pid) == run:
-                raise
-            return self.permit(pid)  # a kill has removed that cgroup meanwhile
-        return _Permit(**answer)
-
-    def needs_hash(self, model: _Model, permit: _Permit) -> bool:
-        """It is not a file that the gate checked, but it has the size of one."""
-        sizes = map(_size_in, permit.identities)
-        return model.identity not in permit.identities and _size_in(model.identity) in sizes
-
-    def read_model(self, permit: Callable[[], _Permit], fd: int) -> Optional[_Model]:
-        """A hash starts here, while the file is at hand."""
-        model = _model(fd)
-        if model and model.identity not in self.hashers and self.needs_hash(model, permit()):
-            hasher = _Hasher()
-            if self.hashers.setdefault(model.identity, hasher) is hasher:  # of all the threads
-                hasher.begin(fd)
-            for identity in list(self.hashers)[:-_REMEMBERED_FILES]:
-                self.hashers.pop(identity, None)
-        return model
-
-    def is_approved(self, model: _Model, permit: _Permit) -> bool:
-        if not self.needs_hash(model, permit):
-            return model.identity in permit.identities
-        hasher = self.hashers.get(model.identity)
-        if hasher and not hasher.done:
-            if time.monotonic() - hasher.moved < _PATIENCE:
-                raise _Undecided
-        elif hasher and hasher.digest:
-            return hasher.digest in permit.digests
-        elif hasher:
-            self.hashers.pop(model.identity, None)  # to try again when it is next in sight
-        raise TimeoutError(f"{model.path} could not be hashed")
-
-    def find_match(self, reader: _Reader, life: _Life, runtimes: set[str]) -> Optional[_Match]:
-        """An unapproved model ends the search at once, so that no later file can shelter it."""
-        permit = functools.cache(lambda: self.permit(life.pid))
-        remembered = list(self.opened.get(life, {}).values())
-        in_sight = reader.models(life.pid, runtimes, functools.partial(self.read_model, permit))
-        match, undecided = None, False
-        for model in (model for models in (remembered, in_sight) for model in models):
-            profile = reader.profile(life.pid, runtimes, model)
-            try:
-                if profile and not self.is_approved(model, permit()):
-                    return _Match(profile, model, permit().otherwise)
-                if profile:
-                    match = _Match(profile, model, None)
-            except _Undecided:
-                undecided = True
-            except TimeoutError as error:
-                reader.problems.append(str(error))
-        if undecided:
-            raise _Undecided
-        return match
-
-    def inspect(self, reader: _Reader, process: _Process, memo: _Memo) -> bool:
-        """Report a process that has a runtime, and say whether it is an unapproved match."""
-        pid = process.pid
-        life = _life(pid)
-        runtimes = reader.runtimes(pid, memo) if self.in_scope(pid) else set()
-        if not runtimes:
-            return False
-        match = self.find_match(reader, life, runtimes)
-        found: _Json = {"pid": pid, "uid": _uid(pid)}
-        kin = runtimes
-        if match:
-            runtimes = match.profile.runtimes
-            if not runtimes <= reader.runtimes(pid, memo):  # the model is a later program's
-                raise ProcessLookupError(errno.ESRCH, "its mappings keep changing")
-            kin = {*runtimes, *match.profile.servers}
-            found.update(match.facts(pid))
-        unapproved = bool(match and match.why_unapproved)
-        if unapproved:
-            reader.problems.clear()  # what could not be read no longer matters
-        top = reader.top(life, kin, memo)
-        found.update(runtimes=sorted(runtimes), top_pid=top.pid, cgroup=_run_of(pid))
-        if not process.exited():  # only now is all of that known to be about one process
-            _tell(self.link, "matches" if match else "partial", found=found, life=life, top=top)
-        return unapproved
-
-    def look(self, reader: _Reader, pid: int, memo: _Memo) -> bool:
-        """Inspect a process, again if need be, and say whether later looks are of no use."""
-        with ExitStack() as undo:
-            try:
-                process = _Process(undo, pid)
-            except ProcessLookupError:
-                return True
-            for pause in (0, 0.001, 0.01, 0.1, 0.5):  # a large process is slow to finish exiting
-                if _readable([process.fd], pause):
-                    break
-                reader.problems.clear()
-                try:
-                    settled = self.inspect(reader, process, memo)
-                except (ProcessLookupError, FileNotFoundError) as error:  # the look was spoilt
-                    reader.problems.append(_brief(error))
-                    continue
-                except OSError as error:
-                    reader.problems.append(_brief(error))
-                    settled = False
-                if not (reader.problems and process.exited()):
-                    return settled
-            if process.exited():
-                reader.problems.clear()
-        return True
-
-    def visit(self, reader: _Reader, pid: int) -> None:
-        """One step of a sweep. Most processes have no runtime, and need no pidfd to show it."""
-        with suppress(OSError):  # then the full look decides what the error means
-            if not self.in_scope(pid) or not (reader.runtimes(pid, self.memo) or reader.problems):
-                return
-        reader.problems.clear()
-        try:
-            self.look(reader, pid, self.memo)
-        except _Undecided:
-            time.sleep(0.05)
-            self.crew.submit("sweep", [_Task(self.visit, pid, pid)])
-
-    def sweep(self) -> None:
-        pids = list(_pids())
-        self.memo = _Memo()
-        self.complaints.clear()
-        living = set(pids)
-        for life in list(self.opened):
-            if life.pid not in living and _is_gone(f"/proc/{life.pid}"):
-                del self.opened[life]
-        self.crew.submit("sweep", [_Task(self.visit, pid, pid) for pid in pids])
-
-
-def _scan_once(uids: set[int], link: socket.socket) -> None:
-    _disarm()
-    observer = _Observer(link, uids)
-    observer.sweep()
-    while not _wait(lambda: not observer.crew.lanes, 0.1):
-        observer.crew.relieve()
-    _tell(link, "end")
-
-
-# ---- The listener: the observer's ear for opens ----
-
-
-class _Event(NamedTuple):
-    mask: int
-    fd: int  # in a group that reports descriptors
-    pid: int
-    pidfd: int
-    file: bytes  # in a group that reports handles: the filesystem's id, and then a file_handle
-
-
-def _events(group: int, size: int) -> Iterator[_Event]:
-    metadata = struct.Struct("I4xQii")  # fanotify_event_metadata
-    info = struct.Struct("BxH")  # fanotify_event_info_header
-    data = os.read(group, size)
-    at = 0
-    while at < len(data):
-        length, mask, fd, pid = metadata.unpack_from(data, at)
-        end = at + length
-        at += metadata.size
-        pidfd, file = -1, b""
-        while at < end:
-            kind, length = info.unpack_from(data, at)
-            if kind == _FAN_EVENT_INFO_TYPE_FID:
-                file = data[at + info.size : at + length]
-            elif kind == _FAN_EVENT_INFO_TYPE_PIDFD:
-                (pidfd,) = struct.unpack_from("i", data, at + info.size)
-            at += length
-        yield _Event(mask, fd, pid, pidfd, file)
-
-
-class _Listener:
-    """Turns the opens of processes in scope into looks at them. Its own thread opens no file."""
-
-    def __init__(self, observer: _Observer, group: Optional[int]) -> None:
-        self.observer = observer
-        self.crew = observer.crew
-        self.group = group
-        self.ids: dict[str, int] = {}  # each device's fsid, cut to a word. A snapshot has the same
-        self.mounts: list[_Mount] = []
-        self.fallbacks: list[int] = []  # the groups that report descriptors
-        self.unmarkable: set[_Mount] = set()
-        self.openings: deque[tuple[_Life, int, int]] = deque(maxlen=_REMEMBERED_FILES)  # of models
-        self.timers: dict[int, threading.Timer] = {}
-        self.lost = False  # events, since the last sweep
-        self.stale = False  # a filesystem has been covered since the last sweep
-
-    def opener(self, event: _Event) -> Optional[_Life]:
-        """Who caused an event, if it is in scope and its pid is still its own."""
-        try:
-            life = _life(event.pid) if self.observer.in_scope(event.pid) else None
-        except OSError as error:
-            self.lost |= not isinstance(error, ProcessLookupError)
-            return None
-        return None if _readable([event.pidfd]) else life
-
-    def each_in_scope(self, events: Iterable[_Event]) -> Iterator[tuple[_Life, _Event]]:
-        """An event has a pidfd only if its process was there at the read, so one stands for all."""
-        openers: dict[int, Optional[_Life]] = {}
-        for event in events:
-            if event.mask & _FAN_Q_OVERFLOW or event.pidfd == _FAN_EPIDFD:
-                self.lost = True
-            if event.pidfd < 0:
-                continue
-            if event.pid not in openers:
-                openers[event.pid] = self.opener(event)
-            os.close(event.pidfd)
-            life = openers[event.pid]
-            if life:
-                yield life, event
-
-    def read_handles(self, group: int) -> None:
-        lanes: dict[int, list[_Task]] = {}
-        for life, event in self.each_in_scope(_events(group, 1 << 15)):
-            opened = (life, event.file, event.mask)
-            lanes.setdefault(life.pid, []).append(_Task(self.follow_handle, opened, life.pid))
-        for pid, tasks in lanes.items():
-            if len(self.crew.lanes.get(pid, ())) > _QUEUED_OPENS:
-                self.lost = True
-            else:
-                self.crew.submit(pid, tasks)
-
-    def open_handle(self, undo: ExitStack, file: bytes) -> Optional[str]:
-        """A path to the file. A mount is held only for this moment, or no one could unmount it."""
-        (fsid,) = struct.unpack_from("I", file)
-        path = None
-        for mount in [mount for mount in self.mounts if self.ids.get(mount.device) == fsid]:
-            try:
-                point = f"/proc/self/fd/{_closing(undo, os.open(mount.point, os.O_PATH))}"
-                if stat.S_IFMT(os.stat(point).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
-                    continue
-                anchor = _closing(undo, os.open(point, os.O_NONBLOCK))
-                fd = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
-            except OSError as error:
-                if error.errno in (errno.ENOENT, errno.ESTALE):  # the mount or the file is gone
-                    continue
-                raise
-            path = f"/proc/self/fd/{fd}"
-            if os.readlink(path) != "/":  # which is its name through a mount that lacks it
-                break
-        return path
-
-    def follow_handle(self, reader: _Reader, opened: tuple[_Life, bytes, int]) -> None:
-        life, file, mask = opened
-
-        def follow() -> None:
-            with ExitStack() as undo:
-                path = self.open_handle(undo, file)
-                if path:
-                    _examine(path, functools.partial(self.note, life, mask))
-
-        with suppress(ProcessLookupError):
-            reader.watched(f"{life.pid} {file.hex()}", follow)
-
-    def follow_descriptor(self, reader: _Reader, opened: tuple[_Life, FileIO, int]) -> None:
-        life, file, mask = opened
-
-        def follow() -> None:
-            with suppress(ProcessLookupError), file:
-                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    self.note(life, mask, file.fileno())
-
-        if not file.closed:  # as it is if the task was repeated, and then its first try came back
-            reader.watched(str(id(file)), follow)
-
-    def read_descriptors(self, reader: _Reader, group: int) -> None:
-        """Serve one filesystem that has no handles, until it is unmounted."""
-
-        def read_one() -> None:  # one at a time, since the kernel's open of each can be slow
-            (event,) = _events(group, _EVENT_WITH_PIDFD)
-            lives = [life for life, _ in self.each_in_scope([event])]
-            if not lives or event.fd < 0:
-                _LIBC.close(event.fd)
-                return
-            opened = (lives[0], FileIO(event.fd), event.mask)
-            self.crew.submit(event.pid, [_Task(self.follow_descriptor, opened, event.pid)])
-
-        while _marked_devices(group):
-            while _readable([group], _SWEEP_SECONDS):
-                try:
-                    reader.watched(f"{group} {time.monotonic()}", read_one)
-                except OSError:
-                    self.lost = True
-                if reader in self.crew.hung:  # another thread has taken over
-                    return
-        self.fallbacks.remove(group)
-        os.close(group)
-
-    def has_read(self, life: _Life, mask: int, file: os.stat_result) -> bool:
-        """An open does not say whether it was for reading. The close does, and until then /proc.
-        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
-        opening = (life, file.st_dev, file.st_ino)
-        if mask & _FAN_OPEN:
-            self.openings.append(opening)
-        elif opening not in self.openings:
-            return False
-        return bool(mask & _FAN_CLOSE_NOWRITE) or os.O_RDONLY in _open_modes(life.pid, file)
-
-    def note(self, life: _Life, mask: int, fd: int) -> None:
-        """Remember a model that a process has read, and look at the process."""
-        observer = self.observer
-        model = observer.read_model(lambda: observer.permit(life.pid), fd)
-        if model:
-            known = dict(observer.opened.get(life, {}))  # a copy, as a sweep may be reading it
-            if self.has_read(life, mask, model.info):
-                known[model.identity] = model
-            observer.opened[life] = dict(list(known.items())[-_REMEMBERED_MODELS:])
-        if model or (life in observer.opened and _known_runtimes(fd)):
-            self.queue_follow_up(life.pid, 0.002)
-
-    def queue_follow_up(self, pid: int, again: float) -> None:
-        self.crew.submit(pid, [_Task(self.follow_up, (pid, again), pid)])
-
-    def follow_up(self, reader: _Reader, plan: tuple[int, float]) -> None:
-        """What was opened is mapped some time later, so look again at lengthening intervals."""
-        pid, again = plan
-        try:
-            settled = self.observer.look(reader, pid, _Memo())
-        except _Undecided:
-            settled, again = False, min(again, 0.1)
-        if pid in self.timers:
-            self.timers.pop(pid).cancel()
-        if not settled and again < _SWEEP_SECONDS / 2:
-            self.timers[pid] = threading.Timer(again, self.queue_follow_up, (pid, again * 2))
-            self.timers[pid].start()
-
-    def is_covered(self, mount: _Mount, marked: set[str]) -> bool:
-        return mount.device in marked or mount in self.unmarkable
-
-    def marked(self) -> set[str]:
-        devices = set()
-        for group in [] if self.group is None else [self.group, *self.fallbacks]:
-            with suppress(FileNotFoundError):  # its filesystem has just been unmounted
-                devices |= _marked_devices(group)
-        return devices
-
-    def report_coverage(self, mount: _Mount, how: str) -> None:
-        facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
-        _tell(self.observer.link, "coverage", None, **facts)
-
-    def cover(self, _: _Reader, mount: _Mount) -> None:
-        if self.is_covered(mount, self.marked()):
-            return
-        answer, group = _ask(self.observer.link, "cover", mount=mount)
-        if "fsid" in answer:
-            self.ids[mount.device] = answer["fsid"] % 2**32
-        elif group is not None:
-            self.fallbacks.append(group)
-            self.crew.submit(object(), [_Task(self.read_descriptors, group, mount=mount.point)])
-        elif answer["how"]:
-            self.unmarkable.add(mount)
-        if answer["how"] and mount in self.mounts:
-            self.report_coverage(mount, answer["how"])
-        self.stale = True
-
-    def cover_all(self) -> None:
-        """Each filesystem has its own lane, so a stalled one is asked once and delays no other."""
-        self.mounts = _visible_mounts()
-        self.unmarkable &= set(self.mounts)
-        marked = self.marked()
-        for mount in self.mounts if self.group is not None else ():
-            if not self.is_covered(mount, marked):
-                self.crew.submit(mount.device, [_Task(self.cover, mount, mount=mount.point)])
-
-    def start(self) -> None:
-        self.cover_all()
-        _wait(lambda: not any(mount.device in self.crew.lanes for mount in self.mounts), 1)
-        for mount in self.mounts:
-            if mount.device in self.crew.lanes:
-                self.report_coverage(mount, "sweeps only, until it answers")
-        self.stale = False
-        self.observer.sweep()
-        announce = _Task(lambda *_: _tell(self.observer.link, "start"), None)
-        self.crew.submit("sweep", [announce])  # a lane keeps its order, so this follows the sweep
-
-    def serve(self) -> NoReturn:
-        """Listen and sweep. Telling a supervisor that has died is what ends it."""
-        link = self.observer.link
-        changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        events = {changes: select.POLLPRI}
-        if self.group is not None:
-            events[self.group] = select.POLLIN
-        self.start()
-        swept = ticked = time.monotonic()
-        while True:
-            ready = _poll(events, _HANG_SECONDS / 2)
-            if changes in ready:
-                self.cover_all()
-            if self.group is not None and self.group in ready:
-                self.read_handles(self.group)
-                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events
-            now = time.monotonic()
-            if now - ticked >= _HANG_SECONDS / 2:
-                ticked = now
-                self.crew.relieve()
-                _tell(link, "alive")
-            urgent = self.lost or self.stale or self.group is None
-            if now - swept >= (1 if urgent else _SWEEP_SECONDS):
-                if self.lost:
-                    _tell(link, "overflow")
-                swept, self.lost, self.stale = now, False, False
-                try:
-                    self.observer.sweep()
-                except OSError:
-                    self.lost = True
-
-
-def _watch_forever(uids: set[int], group: Optional[int], link: socket.socket) -> None:
-    sys.setswitchinterval(0.001)
-    _lift_descriptor_limit(ExitStack())  # each event brings a pidfd
-    _disarm()
-    _Listener(_Observer(link, uids), group).serve()
-
-
-# ---- scan and watch: the supervisor ----
-
+__all__ += ["scan"]
 _Users = Union[str, int, Iterable[Union[str, int]]]
-_LOG_BYTES = _MIB  # of lines that wait for a reader
-
-
-def _scope_of(users: _Users) -> set[int]:
-    """The uids to look at. None at all means everyone."""
-    names = [users] if isinstance(users, (str, int)) else users
-    return {_account(name).pw_uid for name in names}
-
-
-def _require_sight_of_processes() -> None:
-    """In a user namespace, or without these capabilities, no mapped file can be read."""
-    _require(_process_checks())
-    try:
-        os.stat(f"/proc/self/map_files/{os.listdir('/proc/self/map_files')[0]}")
-        allowed = _READING & ~int(_status(os.getpid(), "CapEff")[0], 16) == 0
-    except PermissionError:
-        allowed = False
-    if not allowed:
-        reason = "no process can be read from here; use sudo, outside any user namespace"
-        raise Refused(reason, "privilege")
-
-
-def _observe(
-    observer: socket.socket, approvals: _Approvals, interrupts: Collection[int] = ()
-) -> Iterator[tuple[str, _Json, Optional[int]]]:
-    """Yield an observer's news, until it is done or an interrupt is readable."""
-    while _readable([observer.fileno(), *interrupts], None).isdisjoint(interrupts):
-        event, facts, fd = _hear(observer)
-        if event == "end":
-            return
-        if event != "permit":
-            yield event, facts, fd
-            continue
-        try:
-            answer = {"event": "permit", **approvals.permit(facts["run"])._asdict()}
-        except (OSError, ValueError, LookupError) as error:
-            answer = {"event": "error", "reason": _brief(error)}
-        with socket.socket(fileno=fd) as asker, suppress(BrokenPipeError):  # we will hear of that
-            _tell(asker, **answer)
-
-
-def _conclude_scan(report: _Json, unapproved: int) -> str:
-    runtimes = sorted({name for found in report["partial"] for name in found["runtimes"]})
-    parts = [f"Unapproved matches: {unapproved or 'none'}"]
-    if report["uninspected"]:
-        parts.append(f"processes that could not be read: {len(report['uninspected'])}")
-    if runtimes:
-        names = ", ".join(runtimes)
-        parts.append(
-            f"seen with no model in sight, and may have loaded one: {names} (see `partial`)"
-        )
-    return "; ".join(parts) + "."
 
 
 def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     """List the AI workloads of these users, or of everyone. Changes nothing."""
-    lists: dict[str, dict[int, _Json]] = {"matches": {}, "partial": {}, "uninspected": {}}
+    findings, unread = {}, {}
     try:
         approvals = _Approvals(state_dir)
         role = functools.partial(_scan_once, _scope_of(users))
-        _require_sight_of_processes()
         problems = approvals.listing()["problems"]
         with ExitStack() as undo:
-            for event, facts, _ in _observe(_spawn(undo, role).link, approvals):
-                found = facts.get("found", facts)
-                lists[event][found["pid"]] = found
-    except OSError as error:
+            _, link = _spawn(undo, role)
+            for event, facts in _news(link, approvals):
+                if event == "found":
+                    findings[facts["found"]["pid"]] = facts["found"]
+                elif event == "uninspected":
+                    unread[facts["pid"]] = facts
+    except (OSError, TypeError) as error:
         raise Refused(*_explain(error)) from error
-    report: _Json = {name: list(found.values()) for name, found in lists.items()}
-    unapproved = sum(not match["approved"] for match in report["matches"])
-    report.update(problems=problems, conclusion=_conclude_scan(report, unapproved))
+    matches = [found for found in findings.values() if "profile" in found]
+    partial = [found for found in findings.values() if "profile" not in found]
+    unapproved = sum(not found["approved"] for found in matches)
+    runtimes = ", ".join(sorted({name for found in partial for name in found["runtimes"]}))
+    conclusion = f"Unapproved matches: {unapproved or 'none'}"
+    if unread:
+        conclusion += f"; processes that could not be read: {len(unread)}"
+    if runtimes:
+        conclusion += f"; seen with no model in sight, and may have loaded one: {runtimes}"
+    report: _Json = {"matches": matches, "partial": partial, "uninspected": list(unread.values())}
+    report.update(problems=problems, conclusion=f"{conclusion}.")
     if unapproved:
         return {"result": "UNAPPROVED", **report}
-    if report["uninspected"]:
+    if unread:
         raise Unproven("some processes could not be read; see the list", "uninspected", **report)
-    return {"result": "CLEAR", **report}
+    # Most runtimes close a model once it is loaded. Ollama's runner always shows its own.
+    is_clear = all(each["approved"] or set(each["runtimes"]) & set(_OLLAMA) for each in partial)
+    return {"result": "CLEAR" if is_clear else "INCONCLUSIVE", **report}
 
 
-class _Log:
-    """The lines of `watch`. They wait for a slow reader, and no kill waits for them."""
+def _scope_of(users: _Users) -> set[int]:
+    """The uids to look at, if we can read their processes. None at all means everyone."""
+    names = [users] if isinstance(users, (str, int)) else users
+    uids = {_account(name).pw_uid for name in names}
+    _require(_check(*row) for row in _REQUIRED[:2])  # those that are not about cgroups
+    if not _is_capable(_READING):
+        reason = "no process can be read from here; use sudo, outside any user namespace"
+        raise Refused(reason, "privilege")
+    return uids
 
-    def __init__(self) -> None:
-        self.waiting = b""
-        self.dropped = 0
-        self.started = False  # the start line comes first, though a kill need not wait for it
 
-    def add(self, line: _Json) -> None:
-        data = json.dumps(line).encode() + b"\n"
-        if line.get("event") == "start":
-            self.waiting = data + self.waiting
-            self.started = True
-        elif len(self.waiting) > _LOG_BYTES:
-            self.dropped += 1
-        else:
-            self.waiting += data
-
-    def flush(self, seconds: float = 0) -> None:
-        if self.dropped and len(self.waiting) <= _LOG_BYTES:
-            self.add({"event": "dropped", "lines": self.dropped})
-            self.dropped = 0
+def _news(link: socket.socket, approvals: _Approvals, *stops: int) -> Iterator[tuple[str, _Json]]:
+    """Yield an observer's news and answer its questions, until it ends or a stop is readable."""
+    while _readable([link.fileno(), *stops], -1).isdisjoint(stops):
         try:
-            self.waiting = _send(_STDOUT, self.waiting, seconds)
+            event, facts = _hear(link)
+        except _Failure as failure:
+            reason = str(failure).partition("; ")[0]
+            raise Unproven(f"observation ended: {reason}; start again", "observer_lost") from None
+        if event == "end":
+            return
+        if event != "permit":
+            yield event, facts
+            continue
+        try:
+            answer: object = approvals.permit(f"{_hierarchy('cgroup2')}{facts['run']}")
+        except (OSError, ValueError, LookupError) as error:
+            answer = _brief(error)
+        with suppress(BrokenPipeError):  # we will hear of that
+            _tell(link, answer)
+
+
+_FAN_CLOEXEC_NONBLOCK = 0x3
+_FAN_REPORT_FID = 0x200
+
+
+class _Watch:
+    """Kills the unapproved matches that the observer reports, having checked their scope itself."""
+
+    def __init__(self, users: _Users, dry_run: bool, state_dir: _Path) -> None:
+        with _Attempt("watch", None, "Any workload", "") as start:
+            self.host = start.check_host()
+        self.approvals = _Approvals(state_dir)
+        self.uids = _scope_of(users)
+        self.dry_run = dry_run
+        self.log = _Log()
+        self.start: _Json = {"observes": "fanotify and sweeps", "coverage": [], "partial": []}
+        self.markers: dict[_Process, ExitStack] = {}
+        self.reported: set[_Life] = set()  # and still there, after a dry run or a failed kill
+
+    def serve(self) -> None:
+        """Returns once a signal has ended it, and every line is written."""
+        with ExitStack() as undo:
+            interrupts = _signalfd(undo, [*_INTERRUPTS, signal.SIGABRT])
+            groups = self.open_groups(undo)
+            answers, news = map(undo.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+            with suppress(AttributeError):  # only glibc has this
+                _LIBC.malloc_trim(0)  # half of our memory is what compiling this file has left
+            role = functools.partial(_watch_forever, self.uids, groups, news)
+            _, link = _spawn(undo, role, news.fileno(), *groups)
+            undo.callback(self.dismiss_markers, everyone=True)
+            undo.callback(self.log.flush, 1)
+            for event, facts in _news(link, self.approvals, interrupts):
+                if event == "cover":
+                    stack = ExitStack()
+                    role = functools.partial(_cover, facts["numbers"], groups, answers)
+                    self.markers[_spawn(stack, role, answers.fileno(), *groups)[0]] = stack
+                else:
+                    self.on_news(event, facts)
+                self.dismiss_markers()
+                if self.log.started:
+                    self.log.flush()
+        if self.log.waiting or self.log.dropped:
+            raise Unproven("some lines could not be written; see to the output")
+        if signal.SIGABRT in signal.sigpending():  # which is how systemd's watchdog barks
+            raise Unproven("the watchdog has ended it; start again", "observer_lost")
+
+    def open_groups(self, undo: ExitStack) -> list[int]:
+        """One for handles and three for descriptors. They are told of opens, and have no say."""
+        flags = _FAN_CLOEXEC_NONBLOCK | _FAN_REPORT_PIDFD
+        try:
+            return [
+                _closing(undo, _libc("fanotify_init", flags | kind, os.O_NONBLOCK))
+                for kind in (_FAN_REPORT_FID, 0, 0, 0)
+            ]
         except OSError as error:
-            raise Unproven(f"the log could not be written: {error}; see to the output") from None
+            self.start["observes"] = f"sweeps only, so short loads are missed: {error}"
+        return []
+
+    def dismiss_markers(self, everyone: bool = False) -> None:
+        for marker in list(self.markers):
+            if everyone or marker.exited():
+                self.markers.pop(marker).close()
+
+    def on_news(self, event: str, facts: _Json) -> None:
+        started = self.log.started
+        if event == "found":
+            if facts["found"].get("why_unapproved"):
+                self.on_match(facts["found"], _Life(*facts["life"]), _Life(*facts["top"]))
+            elif not started and "profile" not in facts["found"]:
+                self.start["partial"].append(facts["found"])
+        elif event == "coverage" and not started:
+            self.start["coverage"].append(facts)
+        elif event == "swept" and not started:
+            problems = self.approvals.listing()["problems"][:50]
+            self.log.begin({"event": "start", **self.start, "problems": problems, **_source()})
+            _notify(b"READY=1")
+        elif event not in ("swept", "alive"):
+            self.log.add({"event": event, **facts})
+        elif started:
+            _notify(b"WATCHDOG=1")
+
+    def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
+        if match in self.reported or (self.dry_run and top in self.reported):
+            return
+        receipt, failure = _outcome(lambda: self.kill(found, match, top))
+        if failure and failure._code == "no_such_process":  # it has ended by itself
+            return
+        if failure:
+            _say_within(0, _STDERR, f"eggcracker: {failure}")
+        if failure or receipt["target_processes"]:
+            self.log.add(receipt)
+
+    def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
+        with _Attempt(
+            "watch", "unapproved", f"The workload of pid {top.pid}", _TREE_CAVEAT
+        ) as attempt:
+            evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
+            attempt.note(**_source(), profile=found["profile"], evidence=evidence)
+            target = _Target(attempt, self.host)
+            attempt.undo.callback(self.remember, target)
+            target.add_tree(match.pid, lambda _: _is_there(match, self.uids))
+            with suppress(ProcessLookupError):
+                target.add_run(_run_at(_where(self.host.mount, match.pid)))
+            if not target.cgroups:
+                with suppress(Refused):  # a top that has ended or is protected spares no match
+                    target.add_tree(top.pid, lambda _: _is_there(top, self.uids))
+            _carry_out(target, _stop_and_capture, self.dry_run)
+        return attempt.receipt()
+
+    def remember(self, target: _Target) -> None:
+        self.reported = set(filter(_is_there, self.reported))
+        for pid in target.held if self.dry_run or target.attempt.acted else ():
+            with suppress(ProcessLookupError):
+                self.reported.add(_life(pid))
+
+
+def _stop_and_capture(target: _Target, journal: _Journal) -> None:
+    target.stop()  # before all else, since it is loading a model
+    _capture(target, journal)
 
 
 def _notify(state: bytes) -> None:
@@ -4347,141 +4014,211 @@ def _notify(state: bytes) -> None:
             systemd.sendto(state, socket.MSG_DONTWAIT, address)
 
 
-class _Watch:
-    """Kills the unapproved matches that the observer reports, having checked their scope itself."""
+class _Log:
+    """The lines of `watch`. Up to 1 MiB of them wait for a slow reader, and no kill waits."""
 
-    def __init__(self, users: _Users, dry_run: bool, state_dir: _Path) -> None:
-        _checked_host()
-        _source()
-        self.approvals = _Approvals(state_dir)
-        self.uids = _scope_of(users)
-        _require_sight_of_processes()
-        self.dry_run = dry_run
-        self.log = _Log()
-        self.observes = "fanotify and sweeps"  # these three are for the start line
-        self.partial: list[_Json] = []
-        self.coverage: list[_Json] = []
-        self.markers: dict[_Process, ExitStack] = {}
-        self.reported: set[_Life] = set()  # and still alive, after a dry run or a failed kill
+    def __init__(self) -> None:
+        self.waiting = b""
+        self.dropped = 0
+        self.started = False
 
-    def is_there(self, life: _Life) -> bool:
-        """The very process that was reported, and in scope."""
-        try:
-            return _life(life.pid) == life and (not self.uids or _uid(life.pid) in self.uids)
-        except ProcessLookupError:
-            return False
+    def begin(self, line: _Json) -> None:
+        """The start line comes first, though a kill need not wait for it."""
+        self.waiting = f"{json.dumps(line)}\n".encode() + self.waiting
+        self.started = True
 
-    def choose(self, undo: ExitStack, host: _Host, match: _Life, top: _Life) -> _Target:
-        tops = [_choose_process(undo, match.pid, lambda _: self.is_there(match))]
-        name = _run_of(match.pid)
-        cgroup = _choose_run(undo, host, name) if name else None
-        if top != match and not cgroup:
-            with suppress(Refused):  # a top that has ended or is protected does not spare the match
-                tops.append(_choose_process(undo, top.pid, lambda _: self.is_there(top)))
-        return _Target(tops, cgroup, at_once=True)
-
-    def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
-        attempt = _Attempt("watch", "unapproved", f"The workload of pid {top.pid}", _KILL_CAVEAT)
-        evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
-        attempt.details.update({"profile": found["profile"], "evidence": evidence})
-        try:
-            with attempt:
-                host = attempt.check_host()
-                _carry_out(attempt, host, self.choose(attempt.undo, host, match, top), self.dry_run)
-        finally:
-            if self.dry_run:
-                self.remember(attempt.details.get("pids") or ())
-                self.reported.update([match, top])
-            elif attempt.proof:
-                self.remember(attempt.proof.survivors)
-        return attempt.receipt()
-
-    def remember(self, pids: Iterable[int]) -> None:
-        self.reported = set(filter(self.is_there, self.reported))
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                self.reported.add(_life(pid))
-
-    def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
-        if found["approved"] or match in self.reported or (self.dry_run and top in self.reported):
-            return
-        if self.is_there(match) and not _has_exited(match.pid):
-            receipt, failure = _outcome(lambda: self.kill(found, match, top))
-            self.log.add(receipt)
-            if failure:
-                _say(_STDERR, f"eggcracker: {failure}", 0)
-
-    def start_marker(self, mount: _Mount, group: int, fd: int) -> None:
-        with socket.socket(fileno=fd) as asker:
-            if mount in _mounts():
-                undo = ExitStack()
-                marker = _spawn(undo, lambda _: _cover(mount, group, asker), group, fd)
-                self.markers[marker.process] = undo
-            else:
-                _tell(asker, "covered", how=None)  # it is unmounted already
-
-    def dismiss_markers(self, everyone: bool = False) -> None:
-        for marker in list(self.markers):
-            if everyone or marker.exited():
-                self.markers.pop(marker).close()
-
-    def on_news(self, event: str, facts: _Json) -> None:
-        if event == "matches":
-            self.on_match(facts["found"], _Life(*facts["life"]), _Life(*facts["top"]))
-        elif event == "partial":
-            if not self.log.started:
-                self.partial.append(facts["found"])
-        elif event == "coverage" and not self.log.started:
-            self.coverage.append(facts)
-        elif event == "start":
-            problems = self.approvals.listing()["problems"][:50]
-            lists = {"problems": problems, "coverage": self.coverage, "partial": self.partial}
-            self.log.add({"event": event, "observes": self.observes, **lists, **_source()})
-            _notify(b"READY=1")
-        elif event == "alive":
-            if self.log.started:
-                _notify(b"WATCHDOG=1")
+    def add(self, line: _Json) -> None:
+        if len(self.waiting) > _MIB:
+            self.dropped += 1
         else:
-            self.log.add({"event": event, **facts})
+            self.waiting += f"{json.dumps(line)}\n".encode()
 
-    def serve(self) -> None:
-        """Returns once a signal has ended it, and every line is written."""
-        with ExitStack() as undo:
-            interrupts = _Interrupts(undo, [*_INTERRUPTS, signal.SIGABRT])
-            undo.callback(self.dismiss_markers, everyone=True)
-            try:
-                group = _closing(undo, _fanotify_group(_FAN_REPORT_FID))
-            except OSError as error:
-                group, self.observes = None, f"sweeps only, so short loads are missed: {error}"
-            role = functools.partial(_watch_forever, self.uids, group)
-            observer = _spawn(undo, role, *([] if group is None else [group]))
-            try:
-                for event, facts, fd in _observe(observer.link, self.approvals, [interrupts.fd]):
-                    if event == "cover" and fd is not None and group is not None:
-                        self.start_marker(_Mount(*facts["mount"]), group, fd)
-                    else:
-                        self.on_news(event, facts)
-                    self.dismiss_markers()
-                    if self.log.started:
-                        self.log.flush()
-            finally:
-                self.log.flush(1)
-            if self.log.waiting or self.log.dropped:
-                raise Unproven("some lines could not be written; see to the output")
-            if interrupts.take() == signal.SIGABRT:  # which is how systemd's watchdog barks
-                raise Unproven("the watchdog has ended it; start again", "observer_lost")
+    def flush(self, seconds: float = 0) -> None:
+        if self.dropped and len(self.waiting) <= _MIB:
+            self.add({"event": "dropped", "lines": self.dropped})
+            self.dropped = 0
+        try:
+            self.waiting = _send(_STDOUT, self.waiting, seconds)
+        except OSError as error:
+            raise Unproven(f"the log could not be written: {error}; see to the output") from None
 
 
-# ==== 6 Command line: arguments in, receipt out ===================================================
+def _send(fd: int, data: bytes, seconds: float) -> bytes:
+    """Write for as long as the reader makes room within this time, and return what is left."""
+    with suppress(BlockingIOError):
+        while data and _poll({fd: select.POLLOUT}, seconds):
+            data = data[os.write(fd, data[: select.PIPE_BUF]) :]  # a ready pipe takes this much
+    return data
 
 
+def _say_within(seconds: float, fd: int, text: str) -> bool:
+    with suppress(OSError):
+        return not _send(fd, f"{text}\n".encode(), seconds)
+    return False
+
+
+# ==== 8 Command line: arguments in, receipt out ===================================================
+
+import argparse
+
+_STATUS.update(UNAPPROVED=4, INCONCLUSIVE=5)
+
+
+def _main() -> int:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if stream is None:  # it is closed, and no descriptor of ours must get its number
+            os.open(os.devnull, os.O_RDONLY)
+    words, argv = sys.argv[1:], None
+    if "--" in words:
+        words, argv = words[: words.index("--")], words[words.index("--") + 1 :]
+    verb = next((word for word in words if word in _COMMANDS), None)
+    if verb is None:
+        return _overview(sys.argv[1:])
+    words.remove(verb)
+    options = _parse(verb, words, argv)
+    _block_signals()
+    if verb == "run":
+        return _run_main(options)
+    if verb == "watch":
+        return _watch_main(options)
+    seconds = _PATIENCE
+    if verb not in ("kill", "revoke"):  # the others may be cut short, and may wait for a pager
+        seconds = -1
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return _report(lambda: _call(verb, options), functools.partial(_say_within, seconds))
+
+
+def _installed_main() -> None:
+    """pip's command has imported this file without -I -S. Start again with them, and use the
+    bytecode of that import, since compiling is most of a start."""
+    start = """import sys, importlib.machinery
+__file__ = sys.argv.pop(1)
+__loader__ = importlib.machinery.SourceFileLoader(__name__, __file__)
+exec(__loader__.get_code(__name__))"""
+    os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", start, __file__, *sys.argv[1:]])
+
+
+def _call(verb: str, options: _Json) -> _Json:
+    if verb == "kill" and "pid" in options:
+        return kill_tree(**options)
+    if verb == "kill":
+        return kill_cgroup(options.pop("cgroup"), **options)
+    if verb == "scan":
+        return scan(options.pop("user", ()), **options)
+    approvals = _Approvals(options.get("state_dir", _STATE_DIR))
+    if verb == "approve":
+        allow = "allow_network" in options
+        launch = _plan_launch(options["argv"], options["user"], options["env"], allow)
+        return approvals.approve(options["name"], launch, options["model"])
+    if verb == "revoke":
+        return approvals.revoke(options["name"])
+    return approvals.listing()
+
+
+def _watch_main(options: _Json) -> int:
+    _never_block_on(_STDOUT)
+    _never_block_on(_STDERR)
+    arguments = options.get("user", ()), "dry_run" in options, options.get("state_dir", _STATE_DIR)
+    receipt, failure = _outcome(lambda: _Watch(*arguments).serve())
+    if failure is None:
+        return 0
+    _say_within(0, _STDERR, f"eggcracker: {failure}")
+    _say_within(0, _STDOUT, json.dumps(receipt))
+    return _STATUS[receipt["result"]]
+
+
+_SI_KERNEL = 0x80  # a signal from the terminal, and not from a program
 _F_SETPIPE_SZ = 1031
 _F_GETPIPE_SZ = 1032
 _PTMX = os.makedev(5, 2)
 
 
+def _run_main(options: _Json) -> int:
+    quiet = options.pop("quiet", False)
+    receipt, failure = _outcome(lambda: run(**options))
+    pending = min(iter(_take_interrupt, None), default=0)  # a late Ctrl-C counts too
+    text = ""
+    if failure:
+        text = f"eggcracker: {failure}\n{_render(receipt, _STDERR)}\n"
+    elif not quiet:
+        text = f"\n{_render(receipt, _STDERR)}\n"  # the command may have left a line unfinished
+    elif "hint" in receipt:
+        text = "eggcracker: {network_destination}: {hint}\n".format(**receipt)
+    written = _say_last(text)
+    ctrl_c = (signal.SIGINT, _SI_KERNEL) in _interrupts_taken
+    if ctrl_c and not isinstance(failure, Unproven):
+        _die_of_ctrl_c()
+    if not written:
+        _say_within(0, _STDERR, "eggcracker: the receipt could not be written; see to the output")
+        return 125
+    if not failure:
+        return int(receipt["exit_status"])
+    statuses = {"interrupted": 128 + pending, "not_executable": 126, "not_found": 127}
+    return statuses.get(failure._code, 125)
+
+
+def _say_last(text: str) -> bool:
+    """Write to a standard error that the command may have filled, with no one reading."""
+    _never_block_on(_STDERR)
+    with suppress(OSError):
+        left = _send(_STDERR, text.encode(), 1)
+        if left:
+            with suppress(OSError):  # it is no pipe, or is as large as it may be
+                fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, 2 * fcntl.fcntl(_STDERR, _F_GETPIPE_SZ))
+        return not _send(_STDERR, left, _PATIENCE - 1)
+    return False
+
+
+def _never_block_on(fd: int) -> None:
+    """A terminal that polls ready may have room for one byte, so open it again, for us alone."""
+    with suppress(OSError), ExitStack() as undo:
+        if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:  # to open that makes a new terminal
+            flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
+            os.dup2(_open(undo, f"/proc/self/fd/{fd}", flags), fd)
+
+
+# ---- Arguments ----
+
+
+class _Parser(argparse.ArgumentParser):
+    """The parser of one command. An error is one line, which ends with the command's form."""
+
+    def __init__(self, form: str, about: str, example: str) -> None:
+        super().__init__(
+            usage=f"eggcracker {form}",
+            description=about,
+            epilog=f"examples (SPEC.md is the manual):\n  sudo eggcracker {example}\n\n"
+            f"To try it on a harmless tree of its own:\n  sudo eggcracker {_PROBE}",
+            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.form = " ".join(form.split())
+        self.add_argument("--version", action="version", version=f"eggcracker {__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        _say(_STDERR, f"eggcracker: {_brief(message)}; use eggcracker {self.form}, or see --help")
+        sys.exit(125 if self.form.startswith("run") else 2)
+
+
+class _Once(argparse.Action):
+    """Store a value, or True for a flag. A second one is an error, and never wins silently."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        if self.dest in namespace:
+            parser.error(f"did not expect {flag} twice")
+        setattr(namespace, self.dest, True if self.nargs == 0 else values)
+
+
+def _word(word: str) -> str:
+    if not word or word.startswith("--"):
+        raise argparse.ArgumentTypeError(f"did not expect {word!r}")
+    return word
+
+
 def _integer(word: str) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,20}", word):  # int() would also take 1_0, and other digits
+    if not re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", word):  # int() also takes 1_0, and other digits
         raise argparse.ArgumentTypeError(f"did not expect {word!r}")
     return int(word)
 
@@ -4500,7 +4237,7 @@ def _misplaced(word: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"did not expect {word!r} before --")
 
 
-def _one(metavar: str, about: str, kind: Callable[[str], Any] = _text, **more: Any) -> _Json:
+def _one(metavar: str, about: str, kind: Callable[[str], Any] = _word, **more: Any) -> _Json:
     return {"action": _Once, "metavar": metavar, "type": kind, "help": about, **more}
 
 
@@ -4517,10 +4254,10 @@ class _Command(NamedTuple):
     about: str
     example: str
     options: dict[str, _Json]
-    either: Sequence[str] = ()  # exactly one of these must be given
+    either: Collection[str] = ()  # exactly one of these must be given
 
 
-_NAME = {"name": {"metavar": "NAME", "type": _text, "help": "the approval's name"}}
+_NAME = {"name": {"metavar": "NAME", "type": _word, "help": "the approval's name"}}
 _DRY_RUN = {"--dry-run": _flag("report what would be killed, and touch nothing")}
 _JOURNAL = {"--journal": _one("FILE", "record each step in this new file")}
 _STATE = {"--state-dir": _one("DIR", f"where approvals are kept (default {_STATE_DIR})")}
@@ -4546,16 +4283,21 @@ _COMMANDS = {
     ),
     "run": _Command(
         "[--user USER] [--tasks N] [--timeout DURATION] [--grace DURATION]\n"
-        "      [--env NAME[=VALUE]]... [--allow-network] [--approval NAME] [--quiet]\n"
-        "      [--journal FILE] [--state-dir DIR] -- COMMAND...",
+        "      [--env NAME[=VALUE]]... [--allow-network | --block-network] [--approval NAME]\n"
+        "      [--quiet] [--journal FILE] [--state-dir DIR] -- COMMAND...",
         "Run a batch job, offline unless allowed, and prove that nothing outlived it.",
         "run --timeout 10m --grace 5s -- make -j4",
         {
             "--user": _one("USER", "run as this user (default: the sudo caller, or nobody)"),
             "--tasks": _one("N", "allow this many processes and threads at once", _integer),
             "--timeout": _one("DURATION", "end it after this long: 90, 1.5s, 10m, 2h, 1d"),
-            "--grace": _one("DURATION", "send SIGTERM first, and wait this long before the kill"),
+            "--grace": _one(
+                "DURATION",
+                "at the deadline or a signal, warn it and wait this long before the kill; "
+                "what it leaves running at its exit gets this long too, but no signal",
+            ),
             **_LAUNCH,
+            "--block-network": _flag("give it loopback alone: connections fail, and kill nothing"),
             "--approval": _one("NAME", "launch as approved; COMMAND may then be left out"),
             "--quiet": _flag("print no receipt for a proven ending"),
             **_JOURNAL,
@@ -4585,7 +4327,8 @@ _COMMANDS = {
         "NAME --user USER --model (FILE | DIR)... [--env NAME[=VALUE]]...\n"
         "      [--allow-network] [--state-dir DIR] -- COMMAND...",
         "Approve one launch with its models, so that watch spares `run --approval NAME`.",
-        "approve chat --user svc --model /srv/m.gguf -- /opt/llama-server -m /srv/m.gguf",
+        "approve chat --user svc --model /srv/m.gguf --allow-network -- "
+        "/opt/llama-server -m /srv/m.gguf",
         {
             **_NAME,
             "--user": _one("USER", "the user that it runs as", required=True),
@@ -4605,23 +4348,21 @@ _COMMANDS = {
 
 
 def _overview(words: list[str]) -> int:
-    """No command was named."""
+    """No command was named, or preflight was with an operator that part 1 has left to us."""
     forms = [f"{_PREFLIGHT} [--operator USER]", _PROBE]
     forms += [f"{verb} {command.form}" for verb, command in _COMMANDS.items()]
     about = "\n".join(f"  eggcracker {form}" for form in forms)
-    example = "sudo eggcracker run --timeout 10m -- make -j4\n  eggcracker kill --help"
-    parser = _Parser(f"({' | '.join([_PREFLIGHT, *_COMMANDS])} | ...)", about, example)
+    parser = _Parser(f"({' | '.join([_PREFLIGHT, *_COMMANDS])} | ...)", about, "kill --help")
     if not words:
-        _say(_STDOUT, parser.format_help().rstrip())
-        return 2
+        parser.print_help()
+        sys.exit(2)
     parser.parse_known_args(words)  # which answers --help and --version
-    parser.error(f"did not expect {words[0]!r}")
+    parser.error(f"did not expect {' '.join(words)!r}")
 
 
 def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
     command = _COMMANDS[verb]
-    example = f"sudo eggcracker {command.example}"
-    parser = _Parser(f"{verb} {command.form}", command.about, example, 125 if verb == "run" else 2)
+    parser = _Parser(f"{verb} {command.form}", command.about, command.example)
     either = parser.add_mutually_exclusive_group(required=True) if command.either else parser
     for name, settings in command.options.items():
         (either if name in command.either else parser).add_argument(name, **settings)
@@ -4653,117 +4394,6 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
         options["argv"] = argv or []
         options["env"] = {name: each[name] for each in options.get("env", ()) for name in each}
     return options
-
-
-def _never_block_on(fd: int) -> None:
-    """A terminal that polls ready may have room for one byte, so open it again, for us alone."""
-    with suppress(OSError), ExitStack() as undo:
-        if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:  # to open that makes a new terminal
-            flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
-            os.dup2(_closing(undo, os.open(f"/proc/self/fd/{fd}", flags)), fd)
-
-
-def _say_last(text: str) -> bool:
-    """Write to a standard error that the command may have filled, with no one reading."""
-    _never_block_on(_STDERR)
-    try:
-        left = _send(_STDERR, f"{text}\n".encode(), 1)
-        if left:
-            with suppress(OSError):  # it is no pipe, or is as large as it may be
-                size = fcntl.fcntl(_STDERR, _F_GETPIPE_SZ)
-                fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, size * 2)
-        return not _send(_STDERR, left, _PATIENCE - 1)
-    except OSError:
-        return False
-
-
-def _run_main(options: _Json) -> int:
-    quiet = options.pop("quiet", False)
-    try:
-        interrupts = _own_interrupts()
-    except OSError as error:
-        _say_last(f"eggcracker: {_explain(error)[0]}")
-        return 125
-    receipt, failure = _outcome(lambda: run(**options))
-    pending = min(signal.sigpending() & _INTERRUPTS, default=0)
-    with suppress(OSError):
-        while interrupts.take():  # a late Ctrl-C counts too
-            pass
-    if failure:
-        written = _say_last(f"eggcracker: {failure}\n{_render(receipt, _STDERR)}")
-    elif not quiet:
-        # The command may have left a line unfinished.
-        written = _say_last(f"\n{_render(receipt, _STDERR)}")
-    elif "hint" in receipt:
-        written = _say_last(f"eggcracker: {receipt['network_destination']}: {receipt['hint']}")
-    else:
-        written = True
-    if interrupts.ctrl_c and not isinstance(failure, Unproven):
-        _die_of_ctrl_c()
-    if not written:
-        _say(_STDERR, "eggcracker: the receipt could not be written; see to the output", 0)
-        return 125
-    if not failure:
-        return int(receipt["exit_status"])
-    if failure._code == "interrupted":
-        return 128 + pending
-    return {"not_executable": 126, "not_found": 127}.get(failure._code, 125)
-
-
-def _watch_main(options: _Json) -> int:
-    def watch() -> _Json:
-        state_dir = options.get("state_dir", _STATE_DIR)
-        _Watch(options.get("user", ()), "dry_run" in options, state_dir).serve()
-        return {}
-
-    _never_block_on(_STDOUT)
-    _never_block_on(_STDERR)
-    receipt, failure = _outcome(watch)
-    if failure is None:
-        return 0
-    _say(_STDERR, f"eggcracker: {failure}", 0)
-    _say(_STDOUT, json.dumps(receipt), 0)
-    return _STATUS[receipt["result"]]
-
-
-def _call(verb: str, options: _Json) -> _Json:
-    if verb == "kill" and "pid" in options:
-        return kill_tree(**options)
-    if verb == "kill":
-        return kill_cgroup(options.pop("cgroup"), **options)
-    if verb == "scan":
-        return scan(options.pop("user", ()), **options)
-    approvals = _Approvals(options.get("state_dir", _STATE_DIR))
-    if verb == "approve":
-        online = "allow_network" in options
-        launch = _plan_launch(options["argv"], options["user"], options["env"], online)
-        return approvals.approve(options["name"], launch, options["model"])
-    if verb == "revoke":
-        return _revoke(approvals, options["name"])
-    return approvals.listing()
-
-
-def _main() -> int:
-    if not _IS_COMMAND:  # pip's entry point, which has imported us without -I -S
-        os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if stream is None:  # it is closed, and no descriptor of ours must get its number
-            os.open(os.devnull, os.O_RDONLY)
-    words, argv = sys.argv[1:], None
-    if "--" in words:
-        words, argv = words[: words.index("--")], words[words.index("--") + 1 :]
-    verb = next((word for word in words if word in _COMMANDS), None)
-    if verb is None:
-        return _overview(words)
-    words.remove(verb)
-    options = _parse(verb, words, argv)
-    kills = verb in ("kill", "run", "watch", "revoke")
-    _take_signals(block=kills)
-    if verb == "run":
-        return _run_main(options)
-    if verb == "watch":
-        return _watch_main(options)
-    return _report(lambda: _call(verb, options), _PATIENCE if kills else None)
 
 
 if _IS_COMMAND:

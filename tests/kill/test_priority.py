@@ -13,7 +13,7 @@ from watcher import Watcher
 
 IDLE = "ready(); idle()"
 # The kernel ends a tool that spins.
-BOUNDED = ["/usr/bin/env", "prlimit", "--cpu=30", "--rttime=5000000"]
+BOUNDED = ["/usr/bin/env", "prlimit", "--cpu=30"]
 
 
 @pytest.fixture(autouse=True)

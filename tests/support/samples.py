@@ -17,9 +17,9 @@ def gguf(tensors=1, version=3, order="<"):
     return b"GGUF" + struct.pack(f"{order}IQQ", version, tensors, 0) + table + bytes(64)
 
 
-def safetensors(header=None, before=b"", after=b""):
-    text = before + json.dumps({"w": TENSOR} if header is None else header).encode() + after
-    return struct.pack("<Q", len(text)) + text + bytes(32)
+def safetensors(header=None, before=b"", after=b"", data=1 << 20):
+    text = before + json.dumps({"a.weight": TENSOR} if header is None else header).encode() + after
+    return struct.pack("<Q", len(text)) + text + bytes(data)
 
 
 def gnu_hash(name):

@@ -2,8 +2,8 @@
 # A throwaway Debian guest: systemd as PID 1, and no network.
 #   vm.sh build DIR                     (as root)
 #   vm.sh run DIR SHARE_DIR 'command'   (runs as root in /share, a throwaway copy)
-# DEBIAN=12|13 picks the release, for both. For a run, KERNEL=6.1|6.12 picks the kernel,
-# CGROUPS=unified|hybrid the layout (hybrid needs Debian 12), and TIMEOUT limits it (seconds).
+# DEBIAN=11|12|13 picks the release, for both. For a run, KERNEL=6.1|6.12 picks the kernel,
+# CGROUPS=unified|hybrid the layout (Debian 13 has no hybrid), and TIMEOUT limits it (seconds).
 # The user "tester" (uid 1000) has a user manager and passwordless sudo.
 # Exits with the command's status, or 125 if the guest gave none (see DIR/console.log).
 set -euo pipefail
@@ -11,15 +11,15 @@ PATH=$PATH:/usr/sbin
 release=${DEBIAN:-12}
 
 build() {
-    local dir=$1 root=$tmp/root series package suite=bookworm
-    [ "$release" = 12 ] || suite=trixie
+    local -a suites=([11]=bullseye [12]=bookworm [13]=trixie)
+    local dir=$1 root=$tmp/root series package suite=${suites[release]}
     mkdir -p "$dir"
     apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) main' \
         'Created-By: Packages' 'Origin: Debian' | grep ' bookworm' | sed "s/bookworm/$suite/" |
         sort -u >"$tmp/sources.list"
     mmdebstrap --variant=essential \
         --include=systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3,sudo,procps \
-        --include=make,python3-pytest,python3-psutil,bubblewrap,iproute2,mount,kmod,passwd \
+        --include=make,python3-pytest,python3-psutil,bubblewrap,iproute2,mount,kmod,passwd,iputils-ping \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
         "$suite" "$root" "$tmp/sources.list"
 
