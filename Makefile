@@ -28,7 +28,7 @@ test-sweeps: need-pytest
 test-faults: need-pytest
 	FAULTS=all $(PY) -m pytest tests/sweeps/test_faults.py $(ARGS)
 
-test-packaging: need-pytest
+test-packaging: need-pytest need-mypy
 	$(PY) -m pytest -m packaging $(ARGS)
 
 test-mutants: need-pytest

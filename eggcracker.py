@@ -273,9 +273,7 @@ def _explain(error: BaseException) -> tuple[str, str]:
 def _brief(value: object) -> str:
     """One short line of ASCII, whatever a workload has named its files."""
     text = re.sub(r"[^ -~]", "?", str(value))
-    if len(text) < 300:
-        return text
-    return f"{text[:150]}...{text[-150:]}"
+    return re.sub(r"^(.{150}).+(.{150})$", r"\1...\2", text)
 
 
 def _heed_interrupts() -> None:
@@ -416,13 +414,7 @@ class _Process:
 
     def __init__(self, undo: ExitStack, pid: int) -> None:
         self.pid = pid
-        try:
-            self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
-        except OSError as error:
-            # Either is the answer for a thread, and for a reaped pid that still names a session.
-            if error.errno in (errno.EINVAL, errno.ENOENT) and _process_of(pid) != pid:
-                raise ProcessLookupError(f"{pid} is a thread") from None
-            raise
+        self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
 
     def signal(self, number: int) -> bool:
         """False once the process is reaped, which is when its pid may be given to another."""
@@ -435,9 +427,7 @@ class _Process:
     def exited(self) -> bool:
         return bool(_readable([self.fd]))
 
-    def is_dead(self) -> bool:
-        """After SIGKILL. A debugger keeps dead threads as zombies, and the pidfd waits for them."""
-        return self.exited() or not any(_live_threads(self.pid))
+    is_dead = exited  # after SIGKILL. Part 2 has a second way to tell
 
 
 def _signal(processes: Iterable[_Process], number: int) -> None:
@@ -459,20 +449,6 @@ def _status(pid: int, key: str) -> str:
 
 def _process_of(thread: int) -> int:
     return int(_status(thread, "Tgid"))
-
-
-def _threads(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError):
-        return []
-
-
-def _live_threads(pid: int) -> Iterator[int]:
-    for thread in _threads(pid):
-        with suppress(ProcessLookupError):
-            if not _status(thread, "State").startswith("Z"):
-                yield thread
 
 
 def _cgroup_of(thread: int, controller: str = "") -> str:
@@ -618,7 +594,6 @@ def _above(directory: str, file: str) -> list[str]:
 
 class _Host(NamedTuple):
     mount: str  # of cgroup2
-    pids_mount: Optional[str]  # of the pids controller, on a hybrid host
     bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
     home: str  # the name of the cgroup that the owned one goes below
 
@@ -627,7 +602,6 @@ class _Site(NamedTuple):
     """Where an owned cgroup is."""
 
     directory: str
-    twin: Optional[str]  # in the v1 pids hierarchy, if --tasks has made it
     managed: bool  # a scope, which systemd must remove itself or it may keep the unit
 
 
@@ -643,7 +617,7 @@ def _keep(host: _Host, unit: str, supervisor: int, link: socket.socket) -> None:
     def clear() -> bool:
         with suppress(OSError):
             _write(f"{site.directory}/target/cgroup.kill", 1)
-        return _remove(f"{site.directory}/target") and _remove(site.twin)
+        return _remove(f"{site.directory}/target")
 
     _wait(clear, float("inf"))
     if not site.managed and not _remove(site.directory):  # so we are in it, and must step out
@@ -717,14 +691,11 @@ def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str])
 def _locate(host: _Host, keeper: int, unit: str) -> _Site:
     """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
     above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
-    twin = host.pids_mount and f"{host.pids_mount}{_cgroup_of(keeper, 'pids')}/{unit}"
-    return _Site(f"{host.mount}{above}/{unit}", twin, above.endswith(".slice") and _has_systemd())
+    return _Site(f"{host.mount}{above}/{unit}", above.endswith(".slice") and _has_systemd())
 
 
-def _remove(directory: Optional[str]) -> bool:
+def _remove(directory: str) -> bool:
     """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
-    if directory is None:
-        return True
     for folder in reversed(list(_walk(directory))):
         with suppress(OSError):  # it is busy or gone, and the look below tells which
             os.rmdir(folder)
@@ -733,7 +704,7 @@ def _remove(directory: Optional[str]) -> bool:
 
 def _require_cleared(site: _Site) -> None:
     clear = _is_gone if site.managed else _remove
-    if not _wait(lambda: _remove(site.twin) and clear(site.directory)):
+    if not _wait(lambda: clear(site.directory)):
         raise Unproven(f"{site.directory} is left; empty and rmdir it", "cleanup_failed")
 
 
@@ -780,8 +751,8 @@ def _require(answers: Iterable[_Json], **report: Any) -> None:
 
 def _see_proc() -> _Seen:
     _read("/proc/1/stat")  # which hidepid denies
-    there, here = os.readlink("/proc/self"), os.getpid()
-    return int(there) == here, "/proc shows pid 1; asked whether it is this PID namespace's"
+    is_ours = os.readlink("/proc/self") == str(os.getpid())
+    return is_ours, f"/proc of {'this' if is_ours else 'another'} PID namespace"
 
 
 def _see_pidfd() -> _Seen:
@@ -791,9 +762,8 @@ def _see_pidfd() -> _Seen:
 
 def _see_cgroup2() -> _Seen:
     layout = "hybrid" if _hierarchy("cgroup") else "unified"
-    if os.statvfs(_find_host().mount).f_flag & os.ST_RDONLY:
-        return False, f"cgroup2, {layout}, read-only"
-    return True, f"cgroup2, {layout}, read-write"
+    read_only = os.statvfs(_find_host().mount).f_flag & os.ST_RDONLY
+    return not read_only, f"cgroup2, {layout}, read-{'only' if read_only else 'write'}"
 
 
 def _see_cgroup_kill() -> _Seen:
@@ -833,9 +803,9 @@ def _see_offline_boundary() -> _Seen:
 
 
 def _see_task_limit() -> _Seen:
-    host = _find_host()
-    if host.pids_mount:
+    if _hierarchy("cgroup", "pids"):
         return True, "the pids controller, in cgroup v1"
+    host = _find_host()
     above = host.mount if _has_systemd() else host.mount + host.home
     controllers = _read(f"{above}/cgroup.subtree_control").split()
     return "pids" in controllers, f"the controllers {controllers}"
@@ -866,17 +836,16 @@ def _find_host(may_nest: bool = True) -> _Host:
     mount = _hierarchy("cgroup2")
     if mount is None:
         raise OSError("no cgroup2 is mounted from its root")
-    pids_mount = _hierarchy("cgroup", "pids")
     caller = _cgroup_of(os.getpid())
     if not _has_systemd() or (may_nest and _is_delegated(mount, caller)):
-        return _Host(mount, pids_mount, None, caller)
+        return _Host(mount, None, caller)
     uid = os.geteuid()
     bus, manager, default = "/run/dbus/system_bus_socket", "", "system"
     if uid != 0:
         bus, default = f"/run/user/{uid}/bus", "app"
         manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
     slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))+", caller)  # an ssh login is in none
-    return _Host(mount, pids_mount, bus, slices[0] if slices else f"{manager}/{default}.slice")
+    return _Host(mount, bus, slices[0] if slices else f"{manager}/{default}.slice")
 
 
 def _has_systemd() -> bool:
@@ -900,16 +869,12 @@ def _busctl() -> Optional[str]:
     return shutil.which("busctl", path=f"{_PATH}:/run/current-system/sw/bin")  # the last is NixOS's
 
 
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
-
-
 def _hierarchy(kind: str, option: str = "") -> Optional[str]:
     """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
     row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
-    for point in map(_unescape, re.findall(row, _read("/proc/self/mountinfo"))):
+    for point in re.findall(row, _read("/proc/self/mountinfo")):
         if not _is_gone(f"{point}/cgroup.procs"):
-            return point
+            return str(point)
     return None
 
 
@@ -937,9 +902,8 @@ def _render(report: _Json, fd: int) -> str:
 
 def _say(fd: int, text: str) -> bool:
     with suppress(OSError):
-        with open(fd, "w", closefd=False) as stream:
-            print(text, file=stream)
-        return True
+        line = f"{text}\n".encode()
+        return os.write(fd, line) == len(line)
     return False
 
 
@@ -966,13 +930,12 @@ def _block_signals() -> None:
 def _prove_main(words: list[str]) -> None:
     """Exit, if these words ask for preflight or the probe. Anything else is for the last part."""
     others = "=".join(word for word in words if word != _PREFLIGHT)
-    operator = re.fullmatch(r"|--operator=(\w[^=]*)", others)
+    operator = re.fullmatch(r"(?s)|--operator=(?!--|-h$)([^=]+)", others)
+    if operator and words.count(_PREFLIGHT) == 1:
+        os._exit(_report(lambda: preflight(operator[1])))  # no output is buffered
     if words == [_PROBE]:
         _block_signals()
-        os._exit(_report(probe))  # no output is buffered, and no later line is run
-    if operator and words.count(_PREFLIGHT) == 1:
-        _block_signals()
-        os._exit(_report(lambda: preflight(operator[1])))
+        os._exit(_report(probe))
 
 
 if _IS_COMMAND:
@@ -1081,9 +1044,6 @@ def _capture(target: "_Target", journal: "_Journal") -> None:
     if not (make_round() or _wait(make_round)):  # the first is not timed, as a tree can be huge
         raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
     _kill(attempt, keeper, owned, target.held.values(), target.began, target.wake_wrappers)
-    if target.is_blind:
-        reason = "this kernel lists no children in /proc; look for the rest, and use --cgroup"
-        raise Unproven(reason, "capture_incomplete")
 
 
 def _bring(process: _Process, owned: _Cgroup, keeper: _Keeper) -> None:
@@ -1126,7 +1086,7 @@ class _Target:
         self.marks: set[bytes] = set()  # of the approved runs among those
         self.runs: list[_Site] = []  # whose keepers are in the tree
         self.above: dict[int, _Stat] = {}  # the members' nearest ancestors, as they were
-        self.is_tree = self.is_blind = self.is_still = False
+        self.is_tree = self.is_still = False
         self.began = 0.0
         attempt.undo.enter_context(_CAPTURE_LOCK)
         _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
@@ -1204,14 +1164,14 @@ class _Target:
         self.marks.update(_marks(_run_at(origin)))
         keeper = re.search(rf"/({_OWNED})/keeper$", origin)
         if keeper and self.is_tree:
-            self.runs.append(_locate(self.host, pid, keeper[1]))
+            self.runs += [_locate(self.host, pid, keeper[1]), *_twins(pid, keeper[1])]
             self.add_run(f"{os.path.dirname(origin)}/target")
 
     def survey(self) -> bool:
         """Take all that can be found now, and say whether the lists showed only members."""
         self.is_still = True
         now = _ticks()
-        index = functools.cache(_index)  # few trees need all of /proc to be read
+        sessions = functools.cache(_sessions)  # few trees need all of /proc to be read
 
         def is_the_child(pid: int) -> bool:
             """Older than the listing, it is the one that was listed, even if orphaned since."""
@@ -1221,16 +1181,13 @@ class _Target:
         # Children first: what one that exits hands to a subreaper is then in that one's list.
         queue = list(reversed(self.held.values())) if self.is_tree else []
         for member in queue:
-            try:
-                children = _children(member.pid)
-            except FileNotFoundError:
-                children, self.is_blind = index(_parent)[member.pid], True
+            children = _children(member.pid)
             if not member.signal(0):  # then that list may have been another's
                 continue
             queue += self.take(children, is_the_child)
             with suppress(ProcessLookupError):
                 if os.getsid(member.pid) == member.pid:  # all in a session descend from its leader
-                    session = index(os.getsid)[member.pid]
+                    session = sessions()[member.pid]
                     queue += self.take(session, lambda pid: self.holds(os.getsid(pid)))
         for cgroup in self.cgroups:
             self.take_from(cgroup, cgroup.members().pids)
@@ -1271,7 +1228,7 @@ class _Target:
         """su and sudo stop when their child does, and its death does not wake them. So we do."""
         for pid, before in self.above.items():
             with suppress(ProcessLookupError, PermissionError), ExitStack() as undo:
-                process, now = _Process(undo, pid), _stat(pid)
+                process, now = _Stranger(undo, pid), _stat(pid)
                 if now.started == before.started and now.state == "T" and before.state != "T":
                     process.signal(signal.SIGCONT)
 
@@ -1301,10 +1258,27 @@ def _cgroup_directory(host: _Host, path: str) -> str:
 # ---- Who is where ----
 
 
+class _Stranger(_Process):
+    """A process that we did not start."""
+
+    def __init__(self, undo: ExitStack, pid: int) -> None:
+        try:
+            super().__init__(undo, pid)
+        except OSError as error:
+            # Either is the answer for a thread, and for a reaped pid that still names a session.
+            if error.errno in (errno.EINVAL, errno.ENOENT) and _process_of(pid) != pid:
+                raise ProcessLookupError(f"{pid} is a thread") from None
+            raise
+
+    def is_dead(self) -> bool:
+        """A debugger keeps dead threads as zombies, and the pidfd waits for them."""
+        return self.exited() or not any(_live_threads(self.pid))
+
+
 def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
     """Open, look, and see it unreaped: only so is the process held the one that was looked at."""
     with suppress(ProcessLookupError):
-        process = _Process(undo, pid)
+        process = _Stranger(undo, pid)
         if belongs(pid) and process.signal(0):
             return process
     return None
@@ -1341,29 +1315,42 @@ def _ancestors(pid: int) -> Iterator[int]:
             yield pid
 
 
+def _threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def _live_threads(pid: int) -> Iterator[int]:
+    for thread in _threads(pid):
+        with suppress(ProcessLookupError):
+            if not _status(thread, "State").startswith("Z"):
+                yield thread
+
+
 def _children(pid: int) -> list[int]:
-    """Each thread has its own list. FileNotFoundError says that this kernel keeps none."""
+    """Each thread has its own list."""
     found: list[int] = []
     for thread in _threads(pid):
         try:
             found += map(int, _proc(pid, f"task/{thread}/children").split())
         except ProcessLookupError:
             if thread in _threads(pid):
-                raise FileNotFoundError from None
+                reason = "this kernel lists no children in /proc; use --cgroup"
+                raise Refused(reason, "capture_incomplete") from None
     return found
 
 
-def _pids() -> Iterator[int]:
-    with os.scandir("/proc") as entries:
-        yield from (int(entry.name) for entry in entries if entry.name.isdigit())
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def _index(key: Callable[[int], int]) -> Mapping[int, list[int]]:
-    """Every process, under its session or its parent."""
+def _sessions() -> Mapping[int, list[int]]:
     found = defaultdict(list)
     for pid in _pids():
         with suppress(ProcessLookupError):
-            found[key(pid)].append(pid)
+            found[os.getsid(pid)].append(pid)
     return found
 
 
@@ -1402,6 +1389,12 @@ def _run_at(directory: str) -> Optional[str]:
     """The cgroup of the run, or of the kill, that this cgroup is in."""
     found = re.match(rf".*?/{_OWNED}/target(?=/|$)", directory)
     return found[0] if found else None
+
+
+def _twins(keeper: int, unit: str) -> list[_Site]:
+    """On a hybrid host, --tasks gives a run a second cgroup, in the v1 pids hierarchy."""
+    mount = _hierarchy("cgroup", "pids")
+    return [_Site(f"{mount}{_cgroup_of(keeper, 'pids')}/{unit}", False)] if mount else []
 
 
 def _marks(run: Optional[str]) -> list[bytes]:
@@ -1613,7 +1606,7 @@ class _Run:
         streams: Mapping[int, int],
     ) -> None:
         undo = attempt.undo
-        if limits.tasks and not host.pids_mount:
+        if limits.tasks and not _hierarchy("cgroup", "pids"):
             host = _find_host(may_nest=False)  # cgroup2 counts no tasks below a populated cgroup
         self.attempt = attempt
         self.limits = limits
@@ -1622,9 +1615,16 @@ class _Run:
         with far:
             role = functools.partial(_keep_run, launch, streams, far)
             self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
+        twins = _twins(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
+        for twin in twins:
+            undo.callback(_require_cleared, twin)
+            os.mkdir(twin.directory, 0o755)
         self.cgroup = self.keeper.make_cgroup(limits=_scope_settings(limits))
-        self.counter = _limit_tasks(self.keeper, limits.tasks) if limits.tasks else None
-        _tell(self.wire, [self.cgroup.directory, self.counter or self.cgroup.directory])
+        homes = [self.cgroup.directory, *(twin.directory for twin in twins)]
+        self.counter = homes[-1]  # of tasks
+        if limits.tasks:
+            _limit_tasks(self.counter, limits.tasks)
+        _tell(self.wire, homes)
         self.child = self.verify(launch.account.pw_uid)
         self.tun = None if launch.allow or launch.block else _receive_tun(undo, self.wire)
         attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
@@ -1660,8 +1660,8 @@ class _Run:
             self.end_as(_CANCELLED)
             self.kill()
         else:
-            if self.counter:
-                _require_room(self.counter, self.limits.tasks or 0)
+            if self.limits.tasks:
+                _require_room(self.counter, self.limits.tasks)
             journal.phase("released")
             _heed_interrupts()
             self.release(_timer(undo, self.limits.timeout or 0))
@@ -1669,10 +1669,9 @@ class _Run:
             self.end_as(_TRIPPED)
         if self.ending is _TAKEN and not _wait(lambda: _is_gone(self.deathbed)):
             raise Unproven("it was moved out and may live; look where it went", "survivors")
-        if self.counter:
-            self.attempt.note(
-                tasks_limit_hit=_read(f"{self.counter}/pids.events").split()[1] != "0"
-            )
+        if self.limits.tasks:
+            denials = _read(f"{self.counter}/pids.events").split()[1]
+            self.attempt.note(tasks_limit_hit=denials != "0")
         self.attempt.note(exit_status=self.ending.status)
 
     def release(self, deadline: int) -> None:
@@ -1792,6 +1791,7 @@ def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
 # ---- The keeper of a run, which is also the command's parent and the reaper of its orphans ----
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _THIS_CODE = sys._getframe().f_code  # as it was loaded: the workload may be able to edit the file
 _AFRESH = """import marshal, sys
 code, state = marshal.load(open(sys.argv[1], "rb"))
@@ -1813,8 +1813,9 @@ def _keep_run(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     fds = [wire.fileno(), link.fileno(), supervisor]
-    _readable(fds, -1)
-    command = _fork(functools.partial(_gate, launch, streams), wire)
+    command = 0
+    if _readable(fds, -1) == {wire.fileno()}:  # or the supervisor has given up
+        command = _fork(functools.partial(_gate, launch, streams), wire)
     for fd in streams.values():
         os.close(fd)
     state: Any = (tuple(host), unit, command, *fds)
@@ -1846,6 +1847,8 @@ def _reap_and_keep(facts: Any, unit: str, command: int, *fds: int) -> None:
     with suppress(OSError):
         _reap_until(fds[1:], host, command, wire)
     _keep(host, unit, supervisor, link)
+    for twin in _twins(os.getpid(), unit):
+        _require_cleared(twin)
     _reap_until(fds[1:], host, command, wire)  # the killed, which no init may be there to reap
 
 
@@ -1858,10 +1861,7 @@ def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.sock
             ready = _readable([deaths, *fds], -1) - {deaths}
             signal.sigtimedwait([signal.SIGCHLD], 0)
             with suppress(ChildProcessError):
-                peek = functools.partial(
-                    os.waitid, os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT
-                )
-                for end in iter(peek, None):
+                for end in iter(lambda: os.waitid(os.P_ALL, 0, _PEEK), None):
                     if end.si_pid == command:
                         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
                         _tell(wire, [status, _where(host.mount, command)])
@@ -1878,7 +1878,7 @@ _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) -> None:
     """Enter the run's cgroups, give up every power, and run the command only on hearing "go"."""
     wire.settimeout(60)
-    _join(set(_hear(wire)))
+    _join(_hear(wire))
     try:
         tun = None if launch.allow else _go_offline(launch)
         if os.geteuid() == 0:
@@ -1893,7 +1893,7 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
         raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
     _tell(wire, "ready")
     if tun is not None:
-        wire.sendmsg([b"tun"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", tun))])
+        socket.send_fds(wire, [b"tun"], [tun])
     if wire.recv(16) != b"go":
         raise Refused("it was never released; try again", "admission")
 
@@ -2065,18 +2065,13 @@ def _scope_settings(limits: _Limits) -> Iterator[str]:
         yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
 
 
-def _limit_tasks(keeper: _Keeper, tasks: int) -> str:
-    """Set pids.max, and return the directory that has it."""
-    site = _locate(keeper.host, keeper.process.pid, keeper.unit)
-    if site.twin:
-        os.mkdir(site.twin, 0o755)
-    elif "pids" in _read(f"{site.directory}/cgroup.controllers").split():
-        _write(f"{site.directory}/cgroup.subtree_control", "+pids")  # safe now that it is empty
-    else:
-        raise Refused("the pids controller is off here; run without --tasks", "task_limit")
-    directory = site.twin or f"{site.directory}/target"
+def _limit_tasks(directory: str, tasks: int) -> None:
+    try:
+        if _is_gone(f"{directory}/pids.max"):
+            _write(f"{directory}/../cgroup.subtree_control", "+pids")  # safe, as that is empty
+    except FileNotFoundError:
+        raise Refused("the pids controller is off; run without --tasks", "task_limit") from None
     _write(f"{directory}/pids.max", tasks)
-    return directory
 
 
 def _require_room(directory: str, tasks: int) -> None:
@@ -2205,7 +2200,7 @@ _RTA_OIF = 4
 _RT_TABLE_MAIN = 254
 _RTPROT_STATIC = 4
 _RTN_UNICAST = 1
-_ND_ROUTER_SOLICIT = b"\x85"
+_ROUTER_SOLICITATION = (socket.IPPROTO_ICMPV6, b"\x85")
 _TUN_QUEUE = 500  # packets
 _DNS_PORT = 53
 _DNS_NO_SUCH_NAME = 0x8083  # the flags that turn a query into that answer
@@ -2283,6 +2278,7 @@ def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
 
 
 def _receive_tun(undo: ExitStack, wire: socket.socket) -> int:
+    """socket.recv_fds drops its flags, and a host's children would inherit the descriptor."""
     _, rights, _, _ = wire.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     for _, _, data in rights:
         return _closing(undo, *struct.unpack("i", data))
@@ -2312,9 +2308,7 @@ def _judge_packet(tun: int, packet: bytes) -> Optional[_Json]:
         start = 40
         address = f"[{socket.inet_ntop(socket.AF_INET6, destination)}]"
         is_report = protocol == socket.IPPROTO_HOPOPTS  # of a multicast listener
-        solicits = protocol == socket.IPPROTO_ICMPV6 and packet.startswith(
-            _ND_ROUTER_SOLICIT, start
-        )
+        solicits = (protocol, packet[start : start + 1]) == _ROUTER_SOLICITATION
         if destination.startswith(b"\xff") and (is_report or solicits):
             return None
     header, payload = packet[:start], packet[start:]
@@ -2920,31 +2914,32 @@ def _is_unlocked(record: int) -> bool:
 
 # ==== 6 Observer: the disarmed child that hears of opens and looks at processes ===================
 #
-# Its main thread owns every table, and reads no workload's file. Jobs do, each in a thread of its
-# own, and post what they find to the main thread or tell it to the supervisor.
+# Its main thread reads no workload's file. Jobs do, each in a thread of its own, and they tell the
+# supervisor what they find.
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 
 
 def _scan_once(uids: set[int], link: socket.socket) -> None:
     _disarm()
     observer = _Observer(link, uids)
-    observer.crew.submit(observer.sweep, iter(list(_pids())))
-    while observer.crew.step():
-        _readable([observer.crew.bell], 0.1)
+    observer.submit(observer.sweep, iter(_pids()))
+    _wait(observer.relieve, float("inf"))
     _tell(link, ["end", {}])
 
 
-def _watch_forever(uids: set[int], groups: list[int], news: socket.socket, link: Any) -> None:
+def _watch_forever(uids: set[int], groups: list[int], link: socket.socket) -> None:
     sys.setswitchinterval(0.001)
-    _lift_descriptor_limit(ExitStack())  # each event brings a pidfd
+    undo = ExitStack()  # never closed: our child ends when we do
+    _lift_descriptor_limit(undo)  # each event brings a pidfd
+    _, news = _spawn(undo, functools.partial(_cover, groups, link), link.fileno(), *groups)
     _disarm()
-    _Listener(link, uids, groups, news).serve()
+    _Listener(link, uids).serve(groups, news)
 
 
 _HANG_SECONDS = 1.0
 _SWEEP_SECONDS = 15
-_MOST_THREADS = 256  # at work, and as many again that hang
+_MOST_HUNG = 256  # threads
 _MOST_OPENS = 1 << 17  # of one process, that wait to be followed
 _REMEMBERED_MODELS = 256  # for each process
 _FOLDER_ENTRIES = 1024
@@ -2980,6 +2975,63 @@ def _disarm() -> None:
     code = ctypes.create_string_buffer(b"".join(steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))  # sock_fprog
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program)
+
+
+# ---- Jobs, and their threads ----
+
+_Job = tuple[Callable[["_Reader", Any], None], Any]  # a method, and its argument
+
+
+class _Crew:
+    """Runs each job in a thread of its own, so that a slow one delays no other. If a read hangs,
+    the job starts again without that read."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self.lock = threading.RLock()  # over both tables
+        self.running: dict[_Job, _Reader] = {}
+        self.hung: dict[_Reader, str] = {}  # and in what
+
+    def submit(self, *job: Any) -> None:
+        """A job that is running now is run again afterwards."""
+        with self.lock:
+            if job in self.running:
+                self.running[job].is_wanted_anew.set()
+            else:
+                reader = self.running[job] = _Reader(self.hung.values())
+                threading.Thread(target=self.work, args=(job, reader)).start()
+
+    def work(self, job: _Job, reader: "_Reader") -> None:
+        method, argument = job
+        try:
+            method(reader, argument)
+            with self.lock:
+                if self.hung.pop(reader, None) is None:
+                    del self.running[job]
+                    if reader.is_wanted_anew.is_set():
+                        self.submit(*job)
+        except Exception as error:  # a job deals with all that it can, so this ends the observer
+            with suppress(OSError):
+                _tell(self.link, {"failure": _explain(error)})
+            os._exit(1)
+
+    def relieve(self) -> bool:
+        """Replace the threads that hang, and say whether every job is done."""
+        with self.lock:
+            for job, reader in list(self.running.items()):
+                what, since = reader.reading or ("", float("inf"))
+                if time.monotonic() - since > _HANG_SECONDS:
+                    self.hung[self.running.pop(job)] = what
+                    self.submit(*job)
+                    if what:
+                        self.complain(reader.pid, "reading it hangs")
+            if len(self.hung) > _MOST_HUNG:
+                raise Unproven("too many reads hang; look for a dead mount")
+            return not self.running
+
+    def complain(self, pid: int, reason: str) -> None:
+        if not _is_spent(pid):
+            _tell(self.link, ["uninspected", {"pid": pid, "reason": reason}])
 
 
 # ---- Looks: is this process a match, and is it approved? ----
@@ -3039,38 +3091,26 @@ def _is_there(life: _Life, uids: Collection[int] = ()) -> bool:
     return False
 
 
-class _Observer:
+def _is_spent(pid: int) -> bool:
+    """A process that is ending can be read no more, and like a kernel thread will load nothing."""
+    try:
+        return bool(_stat(_live_thread(pid)).flags & (_PF_EXITING | _PF_KTHREAD))
+    except OSError:
+        return _is_gone(f"/proc/{pid}")
+
+
+class _Observer(_Crew):
     """Looks at processes, and tells the supervisor what it finds."""
 
     def __init__(self, link: socket.socket, uids: set[int]) -> None:
-        self.link = link
+        super().__init__(link)
         self.uids = uids
-        self.crew = _Crew(self.on_trouble)
         self.asking = threading.Lock()
-        self.read: dict[_Life, list[_Model]] = {}  # most runtimes close a model once it is read
         self.hashes: dict[str, Any] = {}  # a digest, or until then the time of the last progress
-        self.said: dict[tuple[str, Optional[int]], float] = {}
+        self.opened: dict[_Life, _Opened] = defaultdict(_Opened)  # the listener fills this
 
     def in_scope(self, pid: int) -> bool:
         return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
-
-    def say_once(self, event: str, **facts: Any) -> None:
-        """Say it again only if it comes back after two sweeps without it."""
-        key, now = (event, facts.get("pid")), time.monotonic()
-        if self.said.get(key, 0) < now:
-            _tell(self.link, [event, facts])
-        self.said[key] = now + 2 * _SWEEP_SECONDS
-
-    def complain(self, pid: int, reason: str) -> None:
-        """A process that is ending can be read no more, and will load nothing."""
-        with suppress(ProcessLookupError):
-            if not _threads(pid) or _stat(_live_thread(pid)).flags & _PF_EXITING:
-                return
-            self.say_once("uninspected", pid=pid, reason=reason)
-
-    def on_trouble(self, pid: int, reason: str) -> None:
-        self.complain(pid, reason)
-        self.crew.submit(self.follow, (pid, 0))
 
     def sweep(self, reader: "_Reader", pids: Iterator[int]) -> None:
         """A job. Most processes have no runtime, and need no full look to show it."""
@@ -3082,7 +3122,7 @@ class _Observer:
                 if not reader.runtimes(reader.pid) and not reader.problems:
                     continue
             if self.look(reader) in (_Verdict.HASHING, _Verdict.UNKNOWN):
-                self.crew.post(self.crew.submit, self.follow, (reader.pid, 0))
+                self.submit(self.follow, (reader.pid, 0))
         _tell(self.link, ["swept", {}])
 
     def follow(self, reader: "_Reader", plan: tuple[int, float]) -> None:
@@ -3096,7 +3136,7 @@ class _Observer:
             if verdict is _Verdict.HASHING:
                 pause = min(pause, 0.05)
             elif verdict is _Verdict.UNKNOWN and pause > 0.2:
-                self.crew.post(self.complain, reader.pid, reader.problems[0])
+                self.complain(reader.pid, reader.problems[0])
                 verdict = _Verdict.HARMLESS
             is_over = verdict is _Verdict.HARMLESS and pause > patience
             if is_over or verdict is _Verdict.SETTLED or reader.is_wanted_anew.wait(pause):
@@ -3104,52 +3144,41 @@ class _Observer:
             pause *= 2
 
     def look(self, reader: "_Reader") -> _Verdict:
-        """Inspect a process once, and report it if it has a runtime."""
         reader.problems.clear()
-        with ExitStack() as undo:
-            try:
-                process = _Process(undo, reader.pid)
-                verdict, finding = self.inspect(reader, _life(reader.pid))
-                if process.exited():  # otherwise, all of that was about one process
-                    return _Verdict.SETTLED
-            except OSError as error:
-                reader.problems.append(_brief(error))
-                return _Verdict.SETTLED if _is_gone(f"/proc/{reader.pid}") else _Verdict.UNKNOWN
-        if verdict is _Verdict.HARMLESS and reader.problems:
-            return _Verdict.UNKNOWN
-        if finding and verdict is not _Verdict.HASHING:
-            _tell(self.link, ["found", finding])
-        return verdict
+        try:
+            verdict = self.inspect(reader, _life(reader.pid))
+            if verdict is not _Verdict.HARMLESS or not reader.problems:
+                return verdict
+        except OSError as error:
+            reader.problems.append(_brief(error))
+        return _Verdict.SETTLED if _is_spent(reader.pid) else _Verdict.UNKNOWN
 
-    def inspect(self, reader: "_Reader", life: _Life) -> tuple[_Verdict, Optional[_Json]]:
-        pid, task = life.pid, _live_thread(life.pid)
-        if not self.in_scope(pid) or _stat(pid).flags & _PF_KTHREAD:
-            return _Verdict.SETTLED, None
-        runtimes = kin = reader.runtimes(task)
+    def inspect(self, reader: "_Reader", life: _Life) -> _Verdict:
+        """Judge a process once, and report it if it has a runtime."""
+        pid, task, verdict = life.pid, _live_thread(life.pid), _Verdict.HARMLESS
+        runtimes = kin = reader.runtimes(task) if self.in_scope(pid) else set()
         if not runtimes:
-            return _Verdict.HARMLESS, None
+            return verdict
         permit = self.permit(pid)
-        verdict = _Verdict.HARMLESS
         found: _Json = {"pid": pid, "uid": _uid(pid), "approved": bool(permit.identities)}
         in_sight = reader.models(task, runtimes, functools.partial(self.read_model, reader, permit))
-        for model in itertools.chain(self.read.get(life, ()), in_sight):
+        for model in itertools.chain(self.opened.get(life, _Opened()).read, in_sight):
             profile = reader.profile(task, runtimes, model)
-            if profile is None:
-                continue
-            found.update(_evidence(task, profile, model))
-            kin = {*profile.runtimes, *profile.servers}
-            answer = self.judge(reader, model, permit)
-            if answer is not _Verdict.HARMLESS:
-                verdict = answer
-            if answer is _Verdict.SETTLED:  # at once, so that no later file can shelter it
+            if profile:
+                found.update(_evidence(task, profile, model))
+                kin = {*profile.runtimes, *profile.servers}
+                verdict = self.judge(reader, model, permit) or verdict
+            if verdict is _Verdict.SETTLED:  # at once, so that no later file can shelter it
                 found.update(approved=False, why_unapproved=permit.otherwise)
                 break
-        if not runtimes <= reader.runtimes(task):  # a model may be that of the next program
-            raise OSError("its mappings keep changing")
         top = reader.top(life, frozenset(kin))
         found.setdefault("runtimes", sorted(runtimes))
         found.update(top_pid=top.pid, cgroup=_run_at(_where("", pid)))
-        return verdict, {"found": found, "life": life, "top": top}
+        if not (runtimes <= reader.runtimes(task) and _is_there(life)):
+            raise OSError("its mappings keep changing")  # a model may be that of the next program
+        if verdict is _Verdict.SETTLED or (verdict is _Verdict.HARMLESS and not reader.problems):
+            _tell(self.link, ["found", {"found": found, "life": life, "top": top}])
+        return verdict
 
     def permit(self, pid: int) -> _Permit:
         """Only the supervisor can read a mark."""
@@ -3178,18 +3207,19 @@ class _Observer:
             self.hashes[model.identity] = _digest(f"/proc/self/fd/{fd}", progress)
         return model
 
-    def judge(self, reader: "_Reader", model: _Model, permit: _Permit) -> _Verdict:
+    def judge(self, reader: "_Reader", model: _Model, permit: _Permit) -> Optional[_Verdict]:
+        """None, if this model does not count against its process."""
         # An index is as approved as the shards that it leads to. Older approvals do not list it.
         is_index = model.holds is _Holds.INDEX and permit.identities
         state = self.hashes.get(model.identity, 0.0)
         if is_index or model.identity in permit.identities or state in permit.digests:
-            return _Verdict.HARMLESS
+            return None
         if isinstance(state, str) or not _needs_hash(model, permit):
             return _Verdict.SETTLED
         if time.monotonic() - state < _PATIENCE:
             return _Verdict.HASHING
         reader.problems.append(f"{model.path} could not be hashed")
-        return _Verdict.HARMLESS
+        return None
 
 
 def _needs_hash(model: _Model, permit: _Permit) -> bool:
@@ -3379,73 +3409,6 @@ def _descriptors(task: int) -> Iterator[tuple[str, int, int]]:
             yield f"/proc/{task}/fd/{fd}", int(flags, 8), int(inode)
 
 
-# ---- Jobs, and their threads ----
-
-_Job = tuple[Callable[[_Reader, Any], None], Any]  # a method, and its argument
-
-
-class _Crew:
-    """Runs each job in a thread of its own, so that a slow one delays no other. If a read hangs,
-    the job starts again without that read. Only post() is for those threads to call."""
-
-    def __init__(self, on_trouble: Callable[[int, str], None]) -> None:
-        self.on_trouble = on_trouble
-        self.waiting: dict[_Job, None] = {}
-        self.running: dict[_Job, _Reader] = {}
-        self.hung: dict[_Reader, str] = {}  # and in what
-        self.inbox: deque[Callable[[], object]] = deque()
-        self.bell, self.clapper = os.pipe()
-
-    def submit(self, *job: Any) -> None:
-        """A job that is running now is run again afterwards."""
-        self.waiting[job] = None
-        if job in self.running:
-            self.running[job].is_wanted_anew.set()
-
-    def post(self, call: Callable[..., object], *arguments: Any) -> None:
-        """Have the main thread make a call."""
-        self.inbox.append(functools.partial(call, *arguments))
-        os.write(self.clapper, b".")
-
-    def step(self) -> bool:
-        """Make the posted calls, relieve what hangs, and start what waits. False once idle."""
-        if _readable([self.bell]):
-            os.read(self.bell, 4096)
-        while self.inbox:
-            self.inbox.popleft()()
-        for job, reader in list(self.running.items()):
-            what, since = reader.reading or ("", float("inf"))
-            if time.monotonic() - since > _HANG_SECONDS:
-                self.hung[self.running.pop(job)] = what
-                self.submit(*job)
-                if what:
-                    self.on_trouble(reader.pid, "reading it hangs")
-        if len(self.hung) > _MOST_THREADS:
-            raise Unproven("too many reads hang; look for a dead mount")
-        for job in [job for job in self.waiting if job not in self.running]:
-            if len(self.running) < _MOST_THREADS:
-                del self.waiting[job]
-                self.running[job] = _Reader(self.hung.values())
-                threading.Thread(target=self.work, args=(job, self.running[job])).start()
-        return bool(self.running)
-
-    def work(self, job: _Job, reader: _Reader) -> None:
-        method, argument = job
-        try:
-            method(reader, argument)
-            self.post(self.finish, job, reader)
-        except Exception as error:  # a job deals with all that it can, so this ends the observer
-            self.post(_raise, error)
-
-    def finish(self, job: _Job, reader: _Reader) -> None:
-        if self.hung.pop(reader, None) is None:
-            del self.running[job]
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error
-
-
 # ---- The listener: the observer's ear for opens ----
 
 _FAN_CLOSE_NOWRITE = 0x10
@@ -3459,61 +3422,68 @@ _TURN = 32  # files
 _close_quickly = ctypes.PyDLL(None).close  # it keeps the GIL, which is slow to get back
 
 
+class _Opened:
+    """What one process has opened. Most runtimes close a model once it is read."""
+
+    def __init__(self) -> None:
+        self.backlog: OrderedDict[bytes, int] = OrderedDict()  # each file's handle, and its events
+        self.models: list[tuple[int, int]] = []  # by device and inode
+        self.read: list[_Model] = []
+
+    def note(self, mask: int, model: _Model) -> None:
+        """An open does not say whether it was for reading. The close does, and until then a look.
+        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
+        file = (model.info.st_dev, model.info.st_ino)
+        if mask & _FAN_OPEN:
+            self.models = [*self.models, file][-_REMEMBERED_MODELS:]
+        if mask & _FAN_CLOSE_NOWRITE and file in self.models:
+            others = [each for each in self.read if each.identity != model.identity]
+            self.read = [*others, model][-_REMEMBERED_MODELS:]
+
+
 class _Listener(_Observer):
     """Turns the opens of processes in scope into looks at them."""
 
-    def __init__(self, link: socket.socket, uids: set[int], groups: list[int], news: Any) -> None:
-        super().__init__(link, uids)
-        self.groups = groups
-        self.coverage = _Coverage(link, groups, news)
-        self.opens: dict[_Life, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
-        self.opened: dict[_Life, list[tuple[int, int]]] = {}  # models, by device and inode
-        self.is_stale = False  # there may have been opens that we did not hear of
+    is_stale = False  # there may have been opens that we did not hear of
+    points: Mapping[int, list[str]]  # where each filesystem is mounted, by a word of its id
 
-    def serve(self) -> NoReturn:
+    def serve(self, groups: list[int], news: socket.socket) -> NoReturn:
         """Listen and sweep. Telling a supervisor that has died is what ends it."""
-        crew, coverage, handles = self.crew, self.coverage, self.groups[:1]
+        news.settimeout(None)
+        self.points = _points(_hear(news))
+        for group in groups[1:]:
+            self.submit(self.read_descriptors, group)
         swept = ticked = -float("inf")
         while True:
-            idle = [
-                each for each in self.groups if (self.read_descriptors, each) not in crew.running
-            ]
-            events = dict.fromkeys([crew.bell, coverage.news.fileno(), *idle], select.POLLIN)
-            ready = _poll({**events, coverage.changes: select.POLLPRI}, _HANG_SECONDS / 2)
-            self.is_stale |= coverage.step(ready)
-            for group in ready.intersection(self.groups):
-                if group in handles:
-                    self.read_handles(group)
-                else:
-                    crew.submit(self.read_descriptors, group)
             now = time.monotonic()
-            interval = 1 if self.is_stale or not handles else _SWEEP_SECONDS
-            if now - swept > interval and not coverage.asked:
+            if now - swept > (1 if self.is_stale or not groups else _SWEEP_SECONDS):
                 swept = now
                 self.begin_sweep()
             if now - ticked >= _HANG_SECONDS / 2:
                 ticked = now
+                self.relieve()
                 _tell(self.link, ["alive", {}])
-            crew.step()
-            if ready.intersection(handles):
-                _readable([crew.bell], 0.001)  # meanwhile the kernel merges a busy job's events
+            ready = _readable([news.fileno(), *groups[:1]], _HANG_SECONDS / 2)
+            if news.fileno() in ready:
+                self.points, self.is_stale = _points(_hear(news)), True
+            elif ready:
+                self.read_handles(groups[0])
+                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events
 
     def begin_sweep(self) -> None:
-        try:
-            self.crew.submit(self.sweep, iter(list(_pids())))
-            for life in itertools.filterfalse(_is_there, {*self.opens, *self.opened}):
-                for table in (self.opens, self.opened, self.read):
-                    table.pop(life, None)
-            self.is_stale = False
-        except OSError:
-            self.lose_events()
-        self.said = {key: until for key, until in self.said.items() if until > time.monotonic()}
+        self.is_stale = False
         if len(self.hashes) > _REMEMBERED_FILES:
             self.hashes.clear()
+        try:
+            self.submit(self.sweep, iter(_pids()))
+            for life in itertools.filterfalse(_is_there, list(self.opened)):
+                del self.opened[life]
+        except OSError:
+            self.lose_events()
 
-    def lose_events(self) -> None:
+    def lose_events(self, **whose: int) -> None:
         self.is_stale = True
-        self.say_once("overflow")
+        _tell(self.link, ["overflow", whose])
 
     def events(self, group: int, size: int) -> Iterator[tuple[Optional[_Life], int, int, bytes]]:
         """Each event's opener if it is in scope, and its mask, descriptor and handle."""
@@ -3524,7 +3494,7 @@ class _Listener(_Observer):
             start, end = end + _EVENT.size + _INFO_HEADER, end + length
             (pidfd,) = _PIDFD_INFO.unpack_from(data, end - _PIDFD_INFO.size)
             if mask & _FAN_Q_OVERFLOW or pidfd == _FAN_EPIDFD:
-                self.crew.post(self.lose_events)
+                self.lose_events()
             elif pidfd >= 0:  # it was there at the read, so one of its pidfds stands for all
                 if pid not in openers:
                     openers[pid] = self.opener(pid, pidfd)
@@ -3535,94 +3505,89 @@ class _Listener(_Observer):
         try:
             life = _life(pid) if self.in_scope(pid) else None
             return None if _readable([pidfd]) else life  # or the pid may be another's by now
-        except ProcessLookupError:
-            return None
-        except OSError:
-            self.crew.post(self.lose_events)
+        except OSError as error:
+            if not isinstance(error, ProcessLookupError):
+                self.lose_events()
         return None
 
     def read_handles(self, group: int) -> None:
         """This is all that the opens of a process cost if it ends before its turn."""
-        lives = set()
+        backlogs = {}
         for life, mask, _, file in self.events(group, 1 << 15):
             if life:
-                opens = self.opens[life]
-                opens[file] = opens.pop(file, 0) | mask
-                lives.add(life)
-        for life in lives:
-            if len(self.opens[life]) > _MOST_OPENS:
-                self.opens[life].clear()
-                self.say_once("overflow", pid=life.pid)
-                self.crew.submit(self.follow, (life.pid, 0))
-            self.crew.submit(self.follow_opens, life)
+                backlog = backlogs[life] = self.opened[life].backlog
+                backlog[file] = backlog.pop(file, 0) | mask
+        for life, backlog in backlogs.items():
+            if len(backlog) > _MOST_OPENS:
+                backlog.clear()
+                self.lose_events(pid=life.pid)
+                self.submit(self.follow, (life.pid, 0))
+            self.submit(self.follow_opens, life)
 
     def follow_opens(self, reader: _Reader, life: _Life) -> None:
         """A job. A process with no runtime is in no hurry, so it gets a tenth of a core."""
-        reader.pid, opens, is_urgent = life.pid, self.opens.get(life), False
-        while opens:
+        reader.pid, backlog, is_urgent = life.pid, self.opened[life].backlog, False
+        while backlog:
             began = time.thread_time()
-            if not reader.attempt(f"{life}", self.take_turn, reader, life, opens):
-                opens.clear()
-            if reader.problems:
-                self.crew.post(self.on_trouble, life.pid, reader.problems[0])
-            if opens and not is_urgent:
-                is_urgent = len(opens) > _MOST_OPENS / 4 or bool(reader.runtimes(life.pid))
-            reader.problems.clear()
+            if not reader.attempt(f"{life}", self.take_turn, reader, life, backlog):
+                backlog.clear()
+            self.report_problems(reader)
+            if backlog and not is_urgent:
+                is_urgent = len(backlog) > _MOST_OPENS / 4 or bool(reader.runtimes(life.pid))
+                reader.problems.clear()
             if not is_urgent:
                 time.sleep(min(9 * (time.thread_time() - began), 0.02))
 
-    def take_turn(self, reader: _Reader, life: _Life, opens: OrderedDict[bytes, int]) -> bool:
+    def take_turn(self, reader: _Reader, life: _Life, backlog: OrderedDict[bytes, int]) -> bool:
         """Follow a few opens, the newest and the oldest, and say whether the process lives.
         A mount is held only meanwhile, or no one could unmount it."""
         with suppress(KeyError), ExitStack() as undo:  # which says that none is left
-            process = _Process(undo, life.pid)
-            anchors = functools.cache(functools.partial(self.coverage.anchors, undo))
+            process, is_there = _Process(undo, life.pid), _is_there(life)
+            anchors = functools.cache(functools.partial(self.anchors, undo))
             for count in range(_TURN):
-                if process.exited() or (count == 0 and not _is_there(life)):
+                if process.exited() or not is_there:
                     return False
-                file, mask = opens.popitem(last=count % 2 == 0)
+                file, mask = backlog.popitem(last=count % 2 == 0)
                 parse = functools.partial(self.read_opened, reader, life, mask)
                 reader.attempt(file.hex(), _examine_handle, anchors, file, parse)
         return True
+
+    def anchors(self, undo: ExitStack, fsid: bytes) -> list[int]:
+        """A descriptor on each mount of a filesystem, through which to open its handles."""
+        points = self.points.get(int.from_bytes(fsid, sys.byteorder), ())
+        usable = [point for point in points if os.path.isdir(point) or os.path.isfile(point)]
+        return [_open(undo, point, os.O_NONBLOCK) for point in usable]
 
     def read_descriptors(self, reader: _Reader, group: int) -> None:
         """A job. One event at a time, since the kernel's open of each can be slow."""
 
         def read_one() -> None:
-            for life, mask, fd, _ in self.events(group, _EVENT.size + _PIDFD_INFO.size):
-                with ExitStack() as undo:
+            with suppress(BlockingIOError), ExitStack() as undo:
+                for life, mask, fd, _ in self.events(group, _EVENT.size + _PIDFD_INFO.size):
                     undo.callback(_LIBC.close, fd)
-                    reader.pid = life.pid if life else 0
                     if life:
-                        _examine_held(
-                            undo, fd, functools.partial(self.read_opened, reader, life, mask)
-                        )
+                        reader.pid = life.pid
+                        parse = functools.partial(self.read_opened, reader, life, mask)
+                        _examine_held(undo, fd, parse)
 
-        while _readable([group]):
+        while reader not in self.hung and _readable([group], -1):
             reader.pid = 0
             reader.attempt(f"{group} {time.monotonic()}", read_one)
-            if reader.problems:
-                self.crew.post(self.on_trouble, reader.pid, reader.problems.pop())
+            self.report_problems(reader)
+
+    def report_problems(self, reader: _Reader) -> None:
+        if reader.problems:
+            self.complain(reader.pid, reader.problems[0])
+            self.submit(self.follow, (reader.pid, 0))
+            reader.problems.clear()
 
     def read_opened(self, reader: _Reader, life: _Life, mask: int, fd: int) -> None:
         """An open calls for a look if it is of a model, or of a runtime that may come after one."""
-        if _model(fd):
-            model = self.read_model(reader, self.permit(life.pid), fd)
-            if model:
-                self.crew.post(self.note, life, mask, model)
-        elif life in self.opened and _once(_runtimes_in, fd):
-            self.crew.post(self.crew.submit, self.follow, (life.pid, _SWEEP_SECONDS / 2))
-
-    def note(self, life: _Life, mask: int, model: _Model) -> None:
-        """An open does not say whether it was for reading. The close does, and until then a look.
-        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
-        file = (model.info.st_dev, model.info.st_ino)
-        if mask & _FAN_OPEN:
-            self.opened[life] = [*self.opened.get(life, ()), file][-_REMEMBERED_FILES:]
-        if mask & _FAN_CLOSE_NOWRITE and file in self.opened.get(life, ()):
-            others = [each for each in self.read.get(life, ()) if each.identity != model.identity]
-            self.read[life] = [*others, model][-_REMEMBERED_MODELS:]
-        self.crew.submit(self.follow, (life.pid, _SWEEP_SECONDS / 2))
+        model = _model(fd) and self.read_model(reader, self.permit(life.pid), fd)
+        if model:
+            self.opened[life].note(mask, model)
+        if model or (self.opened[life].models and _once(_runtimes_in, fd)):
+            self.submit(self.follow, (life.pid, _SWEEP_SECONDS / 2))
 
 
 def _examine_handle(anchors: Callable[[bytes], list[int]], file: bytes, parse: _Parse) -> None:
@@ -3657,6 +3622,7 @@ _PSEUDO = """autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efiva
 
 
 class _Mount(NamedTuple):
+    number: str
     device: str  # major:minor, which all mounts of one filesystem share
     root: str
     point: str
@@ -3665,85 +3631,60 @@ class _Mount(NamedTuple):
     options: str
 
 
-def _mounts() -> dict[int, _Mount]:
-    """The visible mounts that hold files, by id. Those of whole filesystems come first."""
+def _cover(groups: list[int], link: socket.socket, news: socket.socket) -> None:
+    """The observer's child, which keeps CAP_SYS_ADMIN to mark each filesystem as it is mounted,
+    and reads no file. After each round it tells the observer the ids of those that give handles."""
+    changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
+    ids: dict[str, int] = {}
+    settled: set[_Mount] = set()  # though they are not marked
+
+    def mark(mount: _Mount) -> None:
+        ids.pop(mount.device, None)
+        how = _mark(mount, groups, ids)
+        if how:
+            report(mount, how)
+
+    def report(mount: _Mount, how: str) -> None:
+        if not how.startswith(("descriptors", "file handles")):
+            settled.add(mount)
+        facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
+        _tell(link, ["coverage", facts])
+
+    while True:
+        mounts, marked = _mounts() if groups else [], _marked_devices(groups)
+        settled.intersection_update(mounts)
+        for mount in mounts:
+            if mount.device not in marked and mount not in settled:
+                marker = threading.Thread(target=mark, args=[mount])
+                marker.start()
+                marker.join(_HANG_SECONDS)
+                if marker.is_alive():
+                    report(mount, "sweeps only: it does not answer")
+        _tell(news, list(ids.items()))
+        if news.fileno() in _poll({changes: select.POLLPRI, news.fileno(): select.POLLIN}, -1):
+            return  # the observer has ended
+
+
+def _points(ids: Iterable[tuple[str, int]]) -> Mapping[int, list[str]]:
+    found, of_device = defaultdict(list), dict(ids)
+    for mount in _mounts():
+        found[of_device.get(mount.device, -1)].append(mount.point)
+    return found
+
+
+def _mounts() -> list[_Mount]:
+    """The visible mounts that hold files. Those of whole filesystems come first."""
     topmost = {}
-    for line in _read("/proc/self/mountinfo").split("\n")[:-1]:
-        front, _, back = line.partition(" - ")
-        number, _, *fields = front.split(" ")[:5] + back.split(" ", 2)
-        mount = _Mount(*(map(_unescape, fields) if "\\" in line else fields))
-        topmost[mount.point] = (int(number), mount)
-    real = [each for each in topmost.values() if each[1].kind not in _PSEUDO]
-    return dict(sorted(real, key=lambda each: each[1].root != "/"))
+    row = r"(?m)^(\d+) \d+ ([^ ]+) ([^ ]+) ([^ ]+) .*? - ([^ ]+) ([^ ]*) (.*)"
+    for fields in re.findall(row, _read("/proc/self/mountinfo")):
+        mount = _Mount(*map(_unescape, fields))
+        topmost[mount.point] = mount
+    real = [mount for mount in topmost.values() if mount.kind not in _PSEUDO]
+    return sorted(real, key=lambda mount: mount.root != "/")
 
 
-class _Coverage:
-    """Which filesystems report. To mark one takes CAP_SYS_ADMIN and can hang, so the supervisor is
-    asked for a child that marks a batch. That child answers here, on `news`."""
-
-    def __init__(self, link: socket.socket, groups: list[int], news: socket.socket) -> None:
-        self.link = link
-        self.groups = groups
-        self.news = news
-        self.changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        self.ids: dict[str, int] = {}  # each device's fsid, cut to a word
-        self.asked: list[int] = []
-        self.reported: set[_Mount] = set()  # as covered in some other way
-        self.refresh()
-
-    def refresh(self) -> None:
-        self.mounts = _mounts() if self.groups else {}
-        self.reported &= set(self.mounts.values())
-        marked = _marked_devices(self.groups)
-        self.asked = [number for number in self.asked if number in self.mounts]
-        new = [
-            number
-            for number, mount in self.mounts.items()
-            if not (mount.device in marked or mount in self.reported or number in self.asked)
-        ]
-        self.ask(new)
-        self.asked += new
-
-    def ask(self, numbers: list[int]) -> None:
-        if numbers:
-            self.heard = time.monotonic()
-            _tell(self.link, ["cover", {"numbers": numbers}])
-
-    def step(self, ready: set[int]) -> bool:
-        """Follow the mounts and the answers, and say whether more is covered now."""
-        if self.changes in ready:
-            self.refresh()
-        if self.news.fileno() in ready:
-            number, device, fsid, how = _hear(self.news)
-            if fsid is not None:
-                self.ids[device] = fsid % 2**32
-            self.settle(number, how)
-            return True
-        if self.asked and time.monotonic() - self.heard > _HANG_SECONDS:
-            self.settle(self.asked[0], "sweeps only, until it answers")
-            self.ask(self.asked)
-        return False
-
-    def settle(self, number: int, how: Optional[str]) -> None:
-        self.heard = time.monotonic()
-        self.asked = [other for other in self.asked if other != number]
-        mount = self.mounts.get(number)
-        if mount and how:
-            self.reported.add(mount)
-            facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
-            _tell(self.link, ["coverage", facts])
-        if not self.asked:
-            self.refresh()  # a new filesystem can have the ids of one that was just unmounted
-
-    def anchors(self, undo: ExitStack, fsid: bytes) -> list[int]:
-        """A descriptor on each mount of a filesystem, through which to open its handles."""
-        found, number = [], int.from_bytes(fsid, sys.byteorder)
-        for mount in self.mounts.values():
-            if self.ids.get(mount.device) == number:
-                with suppress(FileNotFoundError):
-                    if stat.S_IFMT(os.stat(mount.point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
-                        found.append(_open(undo, mount.point, os.O_NONBLOCK))
-        return found
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
 def _marked_devices(groups: Iterable[int]) -> set[str]:
@@ -3753,34 +3694,25 @@ def _marked_devices(groups: Iterable[int]) -> set[str]:
     return {"{}:{}".format(*divmod(int(number, 16), 1 << 20)) for number in found}
 
 
-def _cover(numbers: list[int], groups: list[int], news: socket.socket, _: object) -> None:
-    """The supervisor's child: mark these mounts, and tell the observer how it went."""
-    mounts = _mounts()
-    for number in numbers:
-        mount = mounts.get(number)
-        if mount:
-            _tell(news, [number, mount.device, *_mark(mount, groups)])
-
-
-def _mark(mount: _Mount, groups: list[int]) -> tuple[Optional[int], Optional[str]]:
-    """The filesystem's id if it reports handles, and how it is covered if that is unusual."""
+def _mark(mount: _Mount, groups: list[int], ids: dict[str, int]) -> Optional[str]:
+    """Have a filesystem report its opens, and say how it does if that is unusual."""
     with suppress(OSError), ExitStack() as undo:
         # Events with handles neither open nor pin a file, so bystanders notice nothing.
         path, how = mount.point, None
         if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
             path, how = _btrfs_top(undo, mount), "file handles, through its top subvolume"
-        fsid = os.statvfs(path).f_fsid
         _mark_filesystem(groups[0], path, mount.device)
-        return fsid, how
+        ids[mount.device] = os.statvfs(path).f_fsid % 2**32  # which all subvolumes share
+        return how
     if mount.kind == "overlay" and _layers_report(mount):
-        return None, "the filesystems of its layers"
+        return "the filesystems of its layers"
     # Root has only 128 groups. Overlays share one, where no slow server delays them.
     turn = 1 if mount.kind == "overlay" else 2 + int(mount.device.partition(":")[2]) % 2
     try:
         _mark_filesystem(groups[turn], mount.point, mount.device)
     except OSError as error:
-        return None, f"sweeps only: {_brief(error)}"
-    return None, "descriptors, which open every user's files again"
+        return f"sweeps only: {_brief(error)}"
+    return "descriptors, which open every user's files again"
 
 
 def _mark_filesystem(group: int, path: str, device: str) -> None:
@@ -3902,7 +3834,7 @@ class _Watch:
         self.dry_run = dry_run
         self.log = _Log()
         self.start: _Json = {"observes": "fanotify and sweeps", "coverage": [], "partial": []}
-        self.markers: dict[_Process, ExitStack] = {}
+        self.said: dict[tuple[str, Optional[int]], float] = {}  # until when not to say it again
         self.reported: set[_Life] = set()  # and still there, after a dry run or a failed kill
 
     def serve(self) -> None:
@@ -3910,21 +3842,12 @@ class _Watch:
         with ExitStack() as undo:
             interrupts = _signalfd(undo, [*_INTERRUPTS, signal.SIGABRT])
             groups = self.open_groups(undo)
-            answers, news = map(undo.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
             with suppress(AttributeError):  # only glibc has this
                 _LIBC.malloc_trim(0)  # half of our memory is what compiling this file has left
-            role = functools.partial(_watch_forever, self.uids, groups, news)
-            _, link = _spawn(undo, role, news.fileno(), *groups)
-            undo.callback(self.dismiss_markers, everyone=True)
+            _, link = _spawn(undo, functools.partial(_watch_forever, self.uids, groups), *groups)
             undo.callback(self.log.flush, 1)
             for event, facts in _news(link, self.approvals, interrupts):
-                if event == "cover":
-                    stack = ExitStack()
-                    role = functools.partial(_cover, facts["numbers"], groups, answers)
-                    self.markers[_spawn(stack, role, answers.fileno(), *groups)[0]] = stack
-                else:
-                    self.on_news(event, facts)
-                self.dismiss_markers()
+                self.on_news(event, facts)
                 if self.log.started:
                     self.log.flush()
         if self.log.waiting or self.log.dropped:
@@ -3944,11 +3867,6 @@ class _Watch:
             self.start["observes"] = f"sweeps only, so short loads are missed: {error}"
         return []
 
-    def dismiss_markers(self, everyone: bool = False) -> None:
-        for marker in list(self.markers):
-            if everyone or marker.exited():
-                self.markers.pop(marker).close()
-
     def on_news(self, event: str, facts: _Json) -> None:
         started = self.log.started
         if event == "found":
@@ -3963,9 +3881,17 @@ class _Watch:
             self.log.begin({"event": "start", **self.start, "problems": problems, **_source()})
             _notify(b"READY=1")
         elif event not in ("swept", "alive"):
-            self.log.add({"event": event, **facts})
+            self.say_once(event, facts)
         elif started:
             _notify(b"WATCHDOG=1")
+
+    def say_once(self, event: str, facts: _Json) -> None:
+        """Say it again only if it comes back after two sweeps without it."""
+        key, now = (event, facts.get("pid")), time.monotonic()
+        self.said = {each: until for each, until in self.said.items() if until > now}
+        if key not in self.said or event == "coverage":
+            self.log.add({"event": event, **facts})
+        self.said[key] = now + 2 * _SWEEP_SECONDS
 
     def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
         if match in self.reported or (self.dry_run and top in self.reported):
@@ -3979,9 +3905,8 @@ class _Watch:
             self.log.add(receipt)
 
     def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
-        with _Attempt(
-            "watch", "unapproved", f"The workload of pid {top.pid}", _TREE_CAVEAT
-        ) as attempt:
+        subject = f"The workload of pid {top.pid}"
+        with _Attempt("watch", "unapproved", subject, _TREE_CAVEAT) as attempt:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
             attempt.note(**_source(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
@@ -4348,7 +4273,7 @@ _COMMANDS = {
 
 
 def _overview(words: list[str]) -> int:
-    """No command was named, or preflight was with an operator that part 1 has left to us."""
+    """No command was named, and part 1 has not taken the words."""
     forms = [f"{_PREFLIGHT} [--operator USER]", _PROBE]
     forms += [f"{verb} {command.form}" for verb, command in _COMMANDS.items()]
     about = "\n".join(f"  eggcracker {form}" for form in forms)

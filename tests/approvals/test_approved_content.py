@@ -204,6 +204,36 @@ def test_a_folder_of_symlinks_as_in_a_hugging_face_cache(lab):
     assert evidence["model_path"] == str(lab.dir / "gguf2")
 
 
+def test_an_approved_runtime_with_no_model_in_sight_is_clear(lab):
+    serve(lab)
+    report = scan(lab).receipt
+    assert (report["result"], [each["approved"] for each in report["partial"]]) == ("CLEAR", [True])
+
+
+def test_a_blocked_network_counts_as_offline(lab):
+    assert approve(lab, command=["echo", "ran"]).status == 0
+    assert lab.tool("run", "--approval", "chat", "--block-network", *STATE).out == "ran\n"
+
+
+@pytest.mark.parametrize("model", ["fixture", "dataset", "index"])
+def test_any_file_of_either_format_can_be_approved(lab, model):
+    assert approve(lab, model=model, command=["echo", "ran"]).status == 0
+    assert lab.tool("run", "--approval", "chat", *STATE).out == "ran\n"
+
+
+@pytest.mark.parametrize("flaw", ["full disk", "long folder", "long name", "large record"])
+def test_an_approval_that_cannot_be_stored_is_refused_and_leaves_nothing(lab, flaw):
+    disk = Mounts(lab).mount("disk", "tmpfs", "mode=755,size=4k" if "full" in flaw else "mode=755")
+    (disk / "filler").write_bytes(bytes(4096))
+    folder = disk / "new" / ("x" * 300 if flaw == "long folder" else "state")
+    name = "x" * 300 if flaw == "long name" else "chat"
+    words = ["\x01" * 100_000] * 8 * (flaw == "large record")  # JSON takes six bytes for each
+    flags = ["--user", lab.uid, "--model", "gguf", "--state-dir", folder]
+    result = lab.tool("approve", name, *flags, "--", "echo", *words)
+    assert result.failed(3, result.receipt["reason_code"])["result"] == "REFUSED"
+    assert os.listdir(disk) == ["filler"]
+
+
 def test_a_folder_without_models_is_refused(lab):
     (lab.dir / "bare").mkdir()
     (lab.dir / "bare/empty").symlink_to("../empty")
@@ -219,7 +249,7 @@ def test_root_is_told_why_it_cannot_be_approved(lab):
     assert not (lab.dir / "state").exists()
 
 
-# The record and the mark are spelt as release 1.0.0 wrote them. Every later release must take them.
+# The record and the mark are spelt as 1.0.0 and 1.1.0 wrote them. Later releases must take them.
 RECORD = """{
   "format": 1,
   "name": "chat",
@@ -258,11 +288,17 @@ def test_a_released_record_passes_the_gate(lab):
         assert result.proven("EXITED") and result.out == "--config=server.py gguf\n"
 
 
-def test_a_run_with_a_released_mark_is_spared_and_can_be_revoked(lab):
+@pytest.mark.parametrize("writer", ["1.0.0", "1.1.0", "a kill by 1.1.0"])
+def test_a_run_with_a_released_mark_is_spared_and_can_be_revoked(lab, writer):
     seal, model = write_released_record(lab), (lab.dir / "gguf").stat()
     mark = MARK % (lab.dir, seal, model.st_dev, model.st_ino, model.st_size, model.st_ctime_ns)
     (target := lab.work / "eggcracker-0123456789abcdef.scope/target").mkdir(parents=True)
-    os.setxattr(target, "trusted.eggcracker", mark.encode())
+    name, folder = "trusted.eggcracker", (lab.dir / "state").stat()
+    if writer != "1.0.0":
+        mark = f'{mark[:-1]}, "folder": [{folder.st_dev}, {folder.st_ino}]}}'
+    if writer == "a kill by 1.1.0":
+        name += f".{hashlib.sha256(mark.encode()).hexdigest()}"
+    os.setxattr(target, name, mark.encode())
     process = puppet(lab, "load('llama'); m = open('gguf')", cgroup=target)
     watcher = Watcher(lab)
     (lab.dir / "gguf").touch()

@@ -12,7 +12,17 @@ from pathlib import Path
 
 import pytest
 import samples
-from lab import PROBE, ROOT, SCRIPT, assert_proven, eventually, in_mounts, mount_point, python
+from lab import (
+    PROBE,
+    ROOT,
+    SCRIPT,
+    assert_proven,
+    eventually,
+    in_mounts,
+    mount_point,
+    python,
+    remove_cgroup,
+)
 from network import IPV4
 from units import TESTER, pair_in, systemctl
 from watcher import Watcher
@@ -128,8 +138,7 @@ def test_the_unit_file_in_the_manual(lab):
     time.sleep(8)
     assert systemctl("show", "-pNRestarts", "eggtest-watch") == "NRestarts=0"
     main = int(systemctl("show", "--value", "-pMainPID", "eggtest-watch"))
-    held = lab.hold_all(mount_point() / "system.slice/eggtest-watch.service")
-    (observer,) = (each for each in held if each.pid != main)
+    observer = lab.hold(int(Path(f"/proc/{main}/task/{main}/children").read_text()))
     observer.signal(signal.SIGSTOP)
     eventually(lambda: systemctl("show", "-pNRestarts", "eggtest-watch") == "NRestarts=1", 90)
 
@@ -182,6 +191,17 @@ def test_a_run_stays_within_its_callers_limits(lab, options, flags, home, placem
     result = lab.tool(*command, prefix=prefix, tool=lab.public_tool())
     assert result.proven("EXITED")["placement"] == placement
     assert re.search(rf"{home}/eggcracker-\w+\.scope/target$", result.out)
+
+
+def test_a_scope_directly_below_a_user_manager_is_not_delegated_to_us(lab):
+    """tmux puts its panes there. Only the manager's own cgroup carries the mark."""
+    prefix = ["systemd-run", "-q", "--user", "--scope", "--slice=-.slice"]
+    options = {"uid": TESTER, "env": {"XDG_RUNTIME_DIR": f"/run/user/{TESTER}"}}
+    (inside := mount_point() / "user.slice/user-1000.slice/user@1000.service/eggtest").mkdir()
+    lab.undo.callback(eventually, lambda: remove_cgroup(inside))
+    command = ["run", "--allow-network", "--", "true"]
+    result = lab.tool(*command, prefix=prefix, tool=lab.public_tool(), cgroup=inside, **options)
+    assert result.proven("EXITED")["placement"] == "scope"
 
 
 def test_the_backstop_allows_for_the_grace(lab):

@@ -2,16 +2,16 @@
 
 import errno
 import itertools
+import json
 import os
 import resource
-import shlex
 import signal
-import time
+import subprocess
 from pathlib import Path
 
 import pytest
 from intercept import Intercepted, once
-from lab import SYSTEMD, eventually, mount_point, python, remove_cgroup, state, threads_in
+from lab import SYSTEMD, eventually, mount_point, remove_cgroup, threads_in
 
 IDLE = "ready(); idle()"
 DAEMON = """
@@ -40,8 +40,8 @@ for _ in range(int(sys.argv[1]) - 1):
 announce(); idle()"""
 
 
-def line(lab, length, deed):
-    process = lab.workload(LINE, length, deed, start_new_session=True)
+def line(lab, length, deed, leader=True):
+    process = lab.workload(LINE, length, deed, start_new_session=leader)
     return process, [lab.hold(int(process.stdout.readline())) for _ in range(length)]
 
 
@@ -57,124 +57,101 @@ def kill_under(lab, hook, *arguments):
     return Intercepted(lab, hook, "kill", *arguments).result()
 
 
-# ---- Members that are lost, and members that only end ----
+def stops(call):
+    """The first comes once the tree has been listed."""
+    return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
+
+
+# ---- A tree is what was seen ----
 
 
 @pytest.mark.intercepts
-def test_an_old_child_whose_parent_ends_in_mid_capture(lab):
-    def end_the_middle(_):
-        middle.signal(signal.SIGUSR1)
-        assert middle.dead(30)
+@pytest.mark.parametrize("leaver", [0, 1], ids=["top", "middle"])
+def test_a_descendant_that_was_seen_dies_though_it_is_orphaned_since(lab, leaver):
+    def leave(_):
+        tree[leaver].signal(signal.SIGUSR1)
+        assert tree[leaver].dead(30)
 
-    _, (top, middle, orphan) = line(lab, 3, "leave()")
-    result = kill_under(lab, once(opens(middle), end_the_middle), "--pid", top.pid)
-    receipt = result.failed(1, "capture_incomplete")
-    assert (receipt["result"], receipt["pids"]) == ("UNPROVEN", [orphan.pid])
-    assert top.dead() and orphan.running() and lab.tidy()
-
-
-@pytest.mark.intercepts
-def test_a_stopped_top_that_is_woken_and_exits(lab):
-    """As when the kill of one of its children wakes it."""
-
-    def wake_the_top(_):
-        eventually(lambda: state(top.pid) == "T")
-        top.signal(signal.SIGUSR1), top.signal(signal.SIGCONT)
-        assert top.dead(30)
-
-    _, (top, *orphans) = line(lab, 3, "leave()")
-    result = kill_under(lab, once(opens(orphans[0]), wake_the_top), "--pid", top.pid)
-    receipt = result.failed(1, "capture_incomplete")
-    assert {each.pid for each in orphans} <= set(receipt["pids"])
-    assert lab.bystander.pid not in receipt["pids"] and all(each.running() for each in orphans)
+    _, tree = line(lab, 3, "leave()", leader=False)
+    kill_under(lab, once(stops, leave), "--pid", tree[0].pid).proven()
+    assert all(each.dead() for each in tree) and lab.tidy()
 
 
 @pytest.mark.intercepts
-@pytest.mark.parametrize("session", [False, True], ids=["same session", "new session"])
-def test_a_child_that_is_born_and_orphaned_in_mid_capture(lab, session):
+@pytest.mark.parametrize("leaves", [False, True], ids=["same session", "new session"])
+def test_an_orphan_that_was_never_seen_is_a_member_only_by_its_session(lab, leaves):
     def bear_and_leave(_):
         parent.signal(signal.SIGUSR1)
         born.append(lab.hold(int(process.stdout.readline())))
         assert parent.dead(30)
 
-    born, (process, (top, parent)) = [], line(lab, 2, f"bear({session}); leave()")
-    result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
-    receipt = result.failed(1, "capture_incomplete")
-    assert (receipt["result"], receipt["pids"]) == ("UNPROVEN", [born[0].pid])
-    assert top.dead() and born[0].running()
+    born, (process, (top, parent)) = [], line(lab, 2, f"bear({leaves}); leave()")
+    receipt = kill_under(lab, once(stops, bear_and_leave), "--pid", top.pid).proven()
+    assert top.dead() and (born[0].running() if leaves else born[0].dead())
+    assert "but not what had left those" in receipt["conclusion"] and "pids" not in receipt
+
+
+def test_a_server_that_was_left_in_a_members_session_dies(lab):
+    """The session's leader is not the top, and its start script is long gone."""
+    script = "setsid sh -c 'sh -c \"sleep 120 &\"; echo; exec sleep 120'; exit"
+    process = lab.start(["sh", "-c", script], uid=lab.uid, stdout=subprocess.PIPE)
+    process.stdout.readline()
+    held = lab.hold_all()
+    assert lab.tool("kill", "--pid", process.pid).proven()["target_processes"] == len(held) == 3
+    assert all(each.dead() for each in held)
+
+
+def test_the_rest_of_a_process_group_lives(lab):
+    """As the other commands of a pipeline, which join the first one's group."""
+    first = lab.workload(f"os.setpgid(0, 0); {IDLE}")
+    second = lab.workload(f"os.setpgid(0, {first.pid}); {IDLE}")
+    assert lab.tool("kill", "--pid", first.pid).proven()["target_processes"] == 1
+    assert first.held.dead() and second.held.running()
 
 
 @pytest.mark.private
-@pytest.mark.intercepts
-@pytest.mark.parametrize("number", ["a stranger's pid", "a session's id", "a member's pid"])
-def test_an_orphan_under_a_recycled_number(lab, number):
-    def bear_and_leave(_):
-        ended.signal(signal.SIGKILL)
-        parent.signal(signal.SIGUSR1) if ended is leaf else stranger.wait()
-        eventually(lambda: not Path(f"/proc/{ended.pid}").exists())
-        time.sleep(0.1)  # the number is freed a moment after the process
-        Path("/proc/sys/kernel/ns_last_pid").write_text(str(ended.pid - 1))
-        process.stdin.write(b"\n"), parent.signal(signal.SIGUSR1)
-        born.append(lab.hold(int(process.stdout.readline())))
-        assert parent.dead(30)
-
-    stranger = lab.workload(IDLE, start_new_session=True)
-    deed = f"input(); bear({'session' in number}); leave()"
-    if "member" in number:
-        deed = f"signal.signal(signal.SIGUSR1, signal.SIG_IGN); os.wait(); {deed}"
-    born, (process, (top, parent, leaf)) = [], line(lab, 3, deed)
-    ended = leaf if "member" in number else stranger.held
-    result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
-    assert born[0].pid == ended.pid and born[0].running()
-    assert ended.pid in result.failed(1, "capture_incomplete")["pids"]
+def test_a_session_that_holds_the_tool_is_refused(lab):
+    """The tool has been orphaned, so the leader is no ancestor of it."""
+    script = '(sleep 0.2 && exec "$@" $$ &); exec sleep 120'
+    leader = lab.launch("kill", "--pid", prefix=["setsid", "sh", "-c", script, "sh"])
+    assert json.loads(leader.stdout.readline())["reason_code"] == "contains_self"
+    assert lab.hold(leader.pid).running()
 
 
-@pytest.mark.private
-@pytest.mark.intercepts
-def test_an_orphan_that_is_read_before_its_parent_which_then_ends(lab):
-    """Once pids have wrapped, a child is listed before its parent."""
-
-    def bear_two(_):
-        parent.signal(signal.SIGUSR1)
-        born.append(lab.hold(int(process.stdout.readline())))
-        last_pid.write_text("1000")
-        process.stdin.write(b"\n")
-        born.append(lab.hold(int(process.stdout.readline())))
-        assert parent.dead(30)
-
-    def end_the_elder(_):
-        born[0].signal(signal.SIGKILL)
-        eventually(lambda: not Path(f"/proc/{born[0].pid}").exists())
-
-    def hook(call):
-        if call.path == f"/proc/{top.pid}/status" and born:  # the tree is still, and is counted
-            counted.append(call)
-        return first(call) or then(call)
-
-    (last_pid := Path("/proc/sys/kernel/ns_last_pid")).write_text("2000")
-    process, (top, parent) = line(lab, 2, "os.fork() and leave(); announce(); input(); bear()")
-    born, counted, first = [], [], once(opens(parent), bear_two)
-    then = once(lambda call: counted and call.path == f"/proc/{born[0].pid}/stat", end_the_elder)
-    result = kill_under(lab, hook, "--pid", top.pid)
-    assert then.fired and born[1].pid < born[0].pid and born[1].running()
-    assert result.failed(1, "capture_incomplete")["pids"] == [born[1].pid]
+def test_a_busy_job_beside_a_busy_runner_is_proven_every_time(lab):
+    busy = "while :; do sleep 0.003; done"
+    for _ in range(5):
+        script = f"sh -c '{busy}' & echo $!; {busy}"
+        runner = lab.start(["sh", "-c", script], uid=lab.uid, stdout=subprocess.PIPE)
+        job = lab.hold(int(runner.stdout.readline()))
+        assert "pids" not in lab.tool("kill", "--pid", job.pid).proven()
+        assert job.dead() and lab.hold(runner.pid).running()
+        runner.kill()
 
 
 @pytest.mark.intercepts
-@pytest.mark.parametrize("saved", ["root", "another user"])
-def test_an_orphan_under_a_uid_that_its_parent_had_saved(lab, saved):
-    def bear_and_leave(_):
-        parent.signal(signal.SIGUSR1)
-        born.append(lab.hold(int(process.stdout.readline())))
-        assert parent.dead(30)
+def test_without_lists_of_children_a_tree_is_not_called_dead(lab):
+    """As on a kernel without CONFIG_PROC_CHILDREN."""
+    _, tree = line(lab, 2, "")
+    hook = lambda call: call.path.endswith("/children") and errno.ENOENT  # noqa: E731
+    kill_under(lab, hook, "--pid", tree[0].pid).failed(3, "capture_incomplete")
+    assert all(each.running() for each in tree)
 
-    uid = 0 if saved == "root" else lab.uid + 1
-    code = f"os.setresuid({uid}, {lab.uid}, {uid})\n{LINE}"
-    deed = f"os.seteuid({uid}); bear(); leave()"
-    born, process = [], lab.workload(code, 2, deed, uid=0, start_new_session=True)
-    top, parent = (lab.hold(int(process.stdout.readline())) for _ in range(2))
-    result = kill_under(lab, once(opens(parent), bear_and_leave), "--pid", top.pid)
-    assert result.failed(1, "capture_incomplete")["pids"] == [born[0].pid]
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("moved", [0, 1, 3])
+def test_a_repeat_after_a_crash_in_mid_capture_leaves_nothing_stopped(lab, moved):
+    def crash(call):
+        lab.hold(call.pid).signal(signal.SIGKILL)
+        return errno.EIO
+
+    _, tree = line(lab, 4, "", leader=False)
+    counter = itertools.count()
+    hook = once(lambda call: moves(call) and next(counter) == moved, crash)
+    assert kill_under(lab, hook, "--pid", tree[0].pid).status == -signal.SIGKILL
+    eventually(lab.tidy)
+    lab.tool("kill", "--pid", tree[0].pid).proven()
+    assert all(each.dead() for each in tree)
 
 
 @pytest.mark.intercepts
@@ -182,7 +159,6 @@ def test_a_daemon_that_a_living_member_starts_in_mid_capture(lab):
     """The process in between is born and reaped between two listings, and no member ends."""
 
     def daemonize(_):
-        eventually(lambda: state(top.pid) == "T")
         member.signal(signal.SIGUSR1)
         said = b""
         while said.count(b"\n") < 2:
@@ -190,10 +166,8 @@ def test_a_daemon_that_a_living_member_starts_in_mid_capture(lab):
         born.append(lab.hold(int(said.replace(b"reaped", b""))))
 
     born, (process, (top, member)) = [], line(lab, 2, "daemonize()")
-    result = kill_under(lab, once(opens(member), daemonize), "--pid", top.pid)
-    assert born[0].running() and top.dead() and member.dead()
-    assert result.receipt["result"] == "UNPROVEN"
-    assert result.failed(1, "capture_incomplete")["pids"] == [born[0].pid]
+    kill_under(lab, once(stops, daemonize), "--pid", top.pid).proven()
+    assert born[0].dead() and top.dead() and member.dead()
 
 
 @pytest.mark.intercepts
@@ -238,18 +212,9 @@ def test_the_kill_of_a_script_ends_its_run_and_no_other(lab):
 
 @pytest.mark.intercepts
 def test_a_run_is_cleared_away_though_the_kill_is_unproven(lab):
-    def end_it(_):
-        parent.signal(signal.SIGUSR1)
-        assert parent.dead(30)
-
-    script = f'"$@" & read line; {shlex.join(python(LINE, 2, "leave()"))} & wait'
-    process = lab.running(IDLE, "--tasks", 9, prefix=["sh", "-c", script, "sh"], stdin=-1)
-    print(file=process.stdin, flush=True)
-    assert process.stdout.readline() == "ready\n"
-    parent, _ = (lab.hold(int(process.stdout.readline())) for _ in range(2))
-    receipt = kill_under(lab, once(opens(parent), end_it), "--pid", process.pid).failed(
-        1, "capture_incomplete"
-    )
+    process = lab.running(IDLE, "--tasks", 9)
+    result = kill_under(lab, once(moves, lambda _: errno.EIO), "--pid", process.pid)
+    receipt = result.failed(1, "system_error")
     assert receipt["cleanup_complete"] and process.tree[0].dead() and not lab.leftovers()
 
 
@@ -289,16 +254,21 @@ def nest(lab):
         del names[-1:]
 
 
-SHAPES = {"1100 deep": ("deep", 1100), "past PATH_MAX": ("d" * 200, 30)}  # the first is too
+SHAPES = {"1100 deep": ("d", 1100), "past PATH_MAX": ("d" * 200, 30)}
 
 
-@pytest.mark.parametrize("name, shape", [("job", "1100 deep"), ("job.service", "past PATH_MAX")])
+@pytest.mark.parametrize("name", ["job", "job.service"])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_a_cgroup_with_a_process_at_the_bottom_of_a_long_chain(lab, nest, name, shape):
+    """What has too long a name to be listed dies all the same, but that is no proof."""
     (top := lab.work / name).mkdir()
     bottom = nest(top, *SHAPES[shape])
     process = lab.workload(IDLE, cgroup=bottom)
-    assert lab.tool("kill", "--cgroup", top).proven()["target_processes"] == 1
-    assert process.held.dead() and (bottom / "cgroup.procs").read_text() == ""
+    result = lab.tool("kill", "--cgroup", top)
+    if shape == "past PATH_MAX":
+        assert result.failed(1, "system_error")["result"] == "UNPROVEN" and process.held.dead(10)
+    else:
+        assert result.proven()["target_processes"] == 1 and process.held.dead()
 
 
 def test_a_session_leader_whose_cgroup_has_too_long_a_name(lab, nest):
@@ -310,7 +280,7 @@ def test_a_session_leader_whose_cgroup_has_too_long_a_name(lab, nest):
 
 def test_a_run_that_has_nested_deeply_is_killed_and_removed(lab, nest):
     process = lab.running(IDLE)
-    bottom = nest(process.owned / "target", "deep", 1100)
+    bottom = nest(process.owned / "target", *SHAPES["1100 deep"])
     (bottom / "cgroup.procs").write_text(str(process.tree[0].pid))
     process.terminate()
     assert lab.result(process).proven(status=143)["descendant_cgroups_checked"] == 1100
@@ -384,8 +354,8 @@ def test_einval_for_a_living_child_is_not_gone(lab):
         return opens(child)(call) and errno.EINVAL
 
     _, (top, child) = line(lab, 2, "")
-    assert kill_under(lab, hook, "--pid", top.pid).failed(1, "system_error")["result"] == "UNPROVEN"
-    assert top.dead(10) and child.running()
+    assert kill_under(lab, hook, "--pid", top.pid).failed(3, "system_error")["result"] == "REFUSED"
+    assert top.running() and child.running()
 
 
 @pytest.mark.intercepts
@@ -406,7 +376,7 @@ def test_a_cgroup_that_cannot_be_looked_for_is_not_cleaned_up(lab):
 @pytest.mark.intercepts
 def test_a_failed_search_for_a_mount_never_leads_to_a_write_elsewhere(lab):
     def hook(call):
-        if call.name == "openat" and call.path.endswith("/mountinfo"):
+        if (call.role, call.name) == (0, "openat") and call.path.endswith("/mountinfo"):
             return next(searches) == failing and errno.EIO
         writes = call.name == "mkdir" or (call.name == "openat" and call.args[2] & os.O_WRONLY)
         if writes and call.path.startswith("/") and not call.path.startswith(allowed):
@@ -414,7 +384,8 @@ def test_a_failed_search_for_a_mount_never_leads_to_a_write_elsewhere(lab):
             return errno.EPERM
         return None
 
-    allowed = ("/proc/self/", *(f"{top}/" for top in (mount_point(), lab.pids) if top))
+    allowed = ("/proc/self/", "/proc/sys/net/ipv4/ping_group_range")  # the run's own namespace's
+    allowed += tuple(f"{top}/" for top in (mount_point(), lab.pids) if top)
     command, astray = ["run", "--user", lab.uid, "--tasks", 9, "--", "echo", "ran"], []
     for failing in itertools.count():
         searches = itertools.count()

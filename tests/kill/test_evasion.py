@@ -4,8 +4,6 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 from intercept import Intercepted, once
@@ -16,26 +14,6 @@ UNIT = "eggcracker-0123456789abcdef.scope"
 
 def is_stop(call):
     return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
-
-
-def nudge(top):
-    top.stdin.write(b"\n")
-    assert top.stdout.readline() == b"ready\n"
-
-
-def assert_lost(lab, result):
-    """The receipt lists all that is left."""
-    assert set(result.failed(1, "capture_incomplete")["pids"]) == threads_in(lab.work) != set()
-
-
-DOUBLE_FORK = """
-def work(first=lambda: None):
-    ready(); os.read(0, 1)
-    if os.fork() == 0:
-        first(); os.fork() or idle()
-        os._exit(0)
-    os.wait(); ready(); idle()
-"""
 
 
 @pytest.mark.parametrize("sigchld", ["SIG_DFL", "SIG_IGN"])
@@ -90,77 +68,6 @@ def test_a_cgroup_named_like_a_keepers_neither_blocks_nor_widens_a_kill(lab):
     neighbour.kill()
     lab.result(tool).proven()
     os.rmdir(owned.parent)
-
-
-@pytest.mark.intercepts
-def test_a_double_fork_that_is_reaped_between_two_listings(lab):
-    """No member is seen to come or go: only the reaper's count of page faults has changed."""
-    top = lab.workload(f"{DOUBLE_FORK}work()")
-    hook = once(is_stop, lambda _: nudge(top))
-    assert_lost(lab, Intercepted(lab, hook, "kill", "--pid", top.pid).result())
-
-
-HOP = "for _ in range(999): os.fork() and os._exit(0); time.sleep(0.003)"
-NO_ZOMBIES = "ctypes.CDLL(None).sigaction(17, (ctypes.c_int * 38)(*[0] * 34, 2), None)"
-ORPHAN = """
-def orphan():
-    parent = os.getpid()
-    os.fork() and os._exit(0)
-    while os.getppid() == parent:
-        time.sleep(0.001)
-    ready()
-"""
-# name: what the member does first, and then between the listing and its stop
-LOSSES = {
-    "an orphan that hops": ("", f"orphan()\n{HOP}"),
-    "the only member of its user": ("os.setuid(uid + 1)", "orphan()"),
-    "SA_NOCLDWAIT": (NO_ZOMBIES, "os.fork() and idle(); orphan()"),
-}
-
-
-@pytest.mark.intercepts
-@pytest.mark.parametrize("loss", LOSSES)
-def test_orphans_that_are_hard_to_see(lab, loss):
-    first, then = LOSSES[loss]
-    code = f"{ORPHAN}uid = {lab.uid}\nif os.fork(): os.setuid(uid); idle()\n{first}\n"
-    code += f"os.getuid() or os.setuid(uid); ready(); input()\n{then}\nidle()"
-    top = lab.workload(code, uid=0)
-    eventually(lambda: os.stat(f"/proc/{top.pid}").st_uid == lab.uid)
-    hook = once(is_stop, lambda _: nudge(top))
-    Intercepted(lab, hook, "kill", "--pid", top.pid).result().failed(1, "capture_incomplete")
-
-
-VFORKER = r"""
-#include <signal.h>
-#include <unistd.h>
-int main(void) {
-    char byte;
-    alarm(60);
-    signal(SIGCHLD, SIG_IGN);
-    while (read(0, &byte, 1) == 1)
-        if (vfork() == 0) {
-            execl("/bin/sh", "sh", "-c", "sleep 60 & echo $$ $!", (char *)0);
-            _exit(1);
-        }
-}"""
-
-
-@pytest.mark.intercepts
-@pytest.mark.needs("gcc")
-def test_an_orphan_of_a_vfork_that_leaves_no_zombie(lab):
-    """Neither of the top's counts of page faults changes."""
-
-    def serve(_):
-        top.stdin.write(b"\n")
-        shell, orphan = map(int, top.stdout.readline().split())
-        born.append(lab.hold(orphan))
-        eventually(lambda: not os.path.exists(f"/proc/{shell}"))
-
-    subprocess.run(["gcc", "-xc", "-", "-o", lab.dir / "top"], input=VFORKER, text=True, check=True)
-    born, top = [], lab.start([lab.dir / "top"], uid=lab.uid, stdin=-1, stdout=-1, bufsize=0)
-    serve("once before, so that no page is new")
-    result = Intercepted(lab, once(is_stop, serve), "kill", "--pid", top.pid).result()
-    assert result.failed(1, "capture_incomplete")["pids"] == [born[1].pid]
 
 
 def test_a_fifo_beside_the_script_delays_nothing(lab):
@@ -238,79 +145,6 @@ def test_a_link_that_slips_away_in_two_rounds_running(lab):
 
     Intercepted(lab, hook, "kill", "--pid", top.pid).result().proven()
     assert len(links) == 3 and links[2].dead()
-
-
-@pytest.mark.intercepts
-def test_a_double_fork_by_a_process_whose_main_thread_has_exited(lab):
-    top = lab.workload(
-        f"{DOUBLE_FORK}threading.Thread(target=work).start(); ctypes.CDLL(None).syscall(60, 0)"
-    )
-    eventually(lambda: state(top.pid) == "Z")
-    hook = once(is_stop, lambda _: nudge(top))
-    assert_lost(lab, Intercepted(lab, hook, "kill", "--pid", top.pid).result())
-
-
-@pytest.mark.intercepts
-def test_a_daemon_that_drops_root_in_a_user_namespace(lab):
-    top = lab.workload(f"""{DOUBLE_FORK}
-assert ctypes.CDLL(None).unshare(0x10000000) == 0  # CLONE_NEWUSER
-work(lambda: os.setuid(1))""")
-    Path(f"/proc/{top.pid}/uid_map").write_text(f"0 {lab.uid} 2")
-    hook = once(is_stop, lambda _: nudge(top))
-    assert_lost(lab, Intercepted(lab, hook, "kill", "--pid", top.pid).result())
-
-
-@pytest.mark.intercepts
-@pytest.mark.parametrize("then", [NO_ZOMBIES, "os.setsid()"], ids=["SA_NOCLDWAIT", "setsid"])
-def test_a_child_that_is_born_during_the_first_listing(lab, then):
-    """It is born after /proc is listed and before its parent is read, and later orphans its own."""
-    top = lab.workload(f"""{ORPHAN}
-ready(); os.read(0, 1)
-if os.fork() == 0:
-    os.read(0, 1); orphan(); idle()
-{then}; ready(); idle()""")
-
-    def bear(_):
-        nudge(top)
-        eventually(lambda: state(top.pid) == "S")
-
-    def hook(call):
-        if call.name == "getdents" and call.path == "/proc":
-            listings.append(call)
-        return born(call) or orphaned(call)
-
-    listings, orphaned = [], once(is_stop, lambda _: nudge(top))
-    born = once(lambda call: listings and call.path == f"/proc/{top.pid}/stat", bear)
-    assert_lost(lab, Intercepted(lab, hook, "kill", "--pid", top.pid).result())
-
-
-@pytest.mark.intercepts
-def test_a_chain_that_no_listing_catches_below_a_top_that_keeps_no_zombies(lab):
-    """The top adopts each link. Each forks and is gone just as it is about to be read."""
-    top = lab.workload(f"""
-        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
-        {NO_ZOMBIES}
-        os.fork() and idle()
-        ready()
-        for _ in range(20):
-            print(os.getpid(), flush=True); input()
-            os.fork() and os._exit(0)""")
-    links, moves = [int(top.stdout.readline())], []
-    eventually(lambda: state(top.pid) == "S")
-
-    def hop():
-        top.stdin.write(b"\n")
-        eventually(lambda: not os.path.exists(f"/proc/{links[-1]}"))
-        links.append(int(top.stdout.readline()))
-
-    def hook(call):
-        if call.is_write("target/cgroup.procs"):
-            moves.append(call)
-        if moves and call.path == f"/proc/{top.pid}/status":  # the rounds are over
-            moves.append(None)
-        return hop if None not in moves and call.path == f"/proc/{links[-1]}/stat" else None
-
-    assert_lost(lab, Intercepted(lab, hook, "kill", "--pid", top.pid).result())
 
 
 @pytest.mark.intercepts

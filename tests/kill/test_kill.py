@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+from debugger import debug
 from intercept import Intercepted, once
 from lab import eventually, remove_cgroup, state, threads_in
 
@@ -105,14 +106,31 @@ def test_more_processes_than_the_soft_descriptor_limit(lab, kill):
     assert all(each.dead() for each in held)
 
 
-def test_running_out_of_descriptors_is_unproven_and_leaves_nothing_stopped(lab):
+@pytest.mark.parametrize("limit", [5, 8, 12, 16, 32, 74, 78, 82, 128])
+def test_with_few_descriptors_a_tree_dies_whole_or_is_refused_untouched(lab, limit):
     process = lab.start(["sh", "-c", "for i in $(seq 60); do sleep 120 & done; wait"])
     eventually(lambda: len(threads_in(lab.work)) == 61)
     held = lab.hold_all()
-    lab.tool("kill", "--pid", process.pid, prefix=["prlimit", "--nofile=32"]).failed(
-        1, "system_error"
-    )
-    assert all(each.running() or each.dead(10) for each in held)
+    result = lab.tool("kill", "--pid", process.pid, prefix=["prlimit", f"--nofile={limit}"])
+    if limit > 100 or result.status == 0:
+        assert result.proven() and all(each.dead() for each in held)
+    else:
+        assert "too many open files" in result.failed(3, "system_error")["reason"]
+        assert all(each.running() for each in held)
+
+
+@pytest.mark.parametrize("spelling", [" {} ", "+{}", "0{}", "{}\n"])
+def test_a_pid_as_ps_prints_it_and_kill_takes_it(lab, spelling):
+    process = lab.workload("ready(); idle()")
+    lab.tool("kill", "--pid", spelling.format(process.pid)).proven()
+    assert process.held.dead()
+
+
+def test_what_only_a_debugger_keeps_as_a_zombie_is_no_survivor(lab, kill):
+    process = lab.workload("threading.Thread(target=idle).start(); ready(); idle()")
+    debug(lab, process.pid)
+    kill(process).proven()
+    assert {state(thread) for thread in os.listdir(f"/proc/{process.pid}/task")} == {"Z"}
 
 
 def test_only_descendants_die(lab):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 
 import pytest
 import samples
@@ -72,6 +73,7 @@ def test_a_command_its_keeper_and_its_waiting_supervisor_are_not(lab):
     process.terminate()
     assert process.stdout.readline() == "\n"
     assert policies() == {os.SCHED_OTHER}  # in the grace too
+    time.sleep(0.5)  # or a second signal is the same request
     process.terminate()
     lab.result(process).proven(status=143)
 
@@ -135,3 +137,12 @@ def test_a_raised_wait_sleeps_between_its_looks(lab):
     assert policy(tool.process.pid) == os.SCHED_RR and process.held.running()
     slept = True
     tool.result().proven()
+
+
+@pytest.mark.intercepts
+def test_under_a_limit_on_real_time_it_is_not_raised(lab):
+    """The kernel would kill it for a long capture."""
+    process = lab.workload(IDLE)
+    limited = ["prlimit", "--rttime=20000", *TOOL]
+    result, calls = traced(lab, "kill", "--pid", process.pid, tool=limited)
+    assert result.proven() and {used for _, used in calls} == {os.SCHED_OTHER}

@@ -73,3 +73,7 @@ def test_each_command_has_its_own_help(verb):
     assert f"sudo eggcracker {verb}" in text.partition("examples")[2]
     for option in re.findall(r"--[a-z][a-z-]+", text.partition("\n\n")[0]):
         assert re.search(rf"(?m)^  {option}\b.*\s\s+[a-z]+ ", text), option
+
+
+def test_the_example_of_approve_gives_a_server_that_can_be_reached():
+    assert "--allow-network" in tool("approve", "--help").stdout.partition("examples")[2]

@@ -13,7 +13,7 @@ def check(lab, command):
     receipt = lab.tool(PROBE, tool=[command], cwd="/").proven()
     assert receipt["source_sha256"] == hashlib.sha256(SCRIPT.read_bytes()).hexdigest()
     assert receipt["source_commit"] is None
-    show = "tr '\\0' ' ' </proc/$PPID/cmdline"
+    show = "tr '\\0' ' ' </proc/$PPID/cmdline"  # of the keeper, which is a fork of the tool
     flags = lab.run("--", "sh", "-c", show, tool=[command]).out.split()[1:3]
     assert flags[0] == "-IS" or flags == ["-I", "-S"]
 

@@ -1,11 +1,22 @@
-"""run(), as a job runner calls it: with its own folders, streams and cancellations."""
+"""run(), as a job runner calls it: with its own folders, streams and cancellations.
+
+Each host here has only the text above `# ==== 4`.
+"""
 
 import json
 import os
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from embedder import embed, embedder
-from lab import assert_proven
+from lab import PYTHON, assert_proven, eventually
+from puppets import fields
+
+LIBRARY = re.search(r"/\S+/(libc[.-]|ld-musl)\S*", Path("/proc/self/maps").read_text())[0]
 
 
 def test_streams_are_numbers_or_files_and_stay_the_callers(lab):
@@ -115,16 +126,72 @@ def test_cancel_ends_a_run(lab, trap, grace, said, within):
     assert (lab.dir / "log").read_text() == said and unread == "go\n"
 
 
-def test_a_cancel_whose_writer_has_closed_counts_as_readable(lab):
-    receipt = embed(
+@pytest.mark.parametrize("press", ["os.close(button)", "os.write(button, b'x')"])
+def test_a_job_that_is_cancelled_already_never_starts(lab, press):
+    receipts = embed(
+        lab,
+        f"""
+        cancel, button = os.pipe()
+        {press}
+        answer([run(["echo", "ran"], cancel=cancel, stdout=2) for _ in range(20)])""",
+    )
+    for receipt in receipts:
+        assert_proven(receipt)
+        assert (receipt["trigger"], receipt["exit_status"]) == ("operator", 137)
+
+
+def test_devnull_and_stdout_mean_what_they_do_in_subprocess(lab):
+    embed(
         lab,
         """
-        cancel, writer = os.pipe()
-        os.close(writer)
-        answer(run(["sleep", "120"], cancel=cancel))""",
+        from subprocess import DEVNULL, STDOUT
+        argv = ["sh", "-c", "cat; echo out; echo err >&2"]
+        with open("log", "w") as log:
+            run(argv, stdin=DEVNULL, stdout=log, stderr=STDOUT)
+            run(argv, stdin=DEVNULL, stdout=DEVNULL, stderr=log)
+        answer(run(argv, stdin=DEVNULL, stdout=DEVNULL, stderr=STDOUT))""",
     )
-    assert_proven(receipt)
-    assert (receipt["trigger"], receipt["exit_status"]) == ("operator", 137)
+    assert (lab.dir / "log").read_text().split() == ["out", "err", "err"]
+
+
+def test_an_approval_is_refused_without_the_lower_half(lab):
+    receipt = embed(lab, 'answer(run(["echo", "ran"], approval="chat"))')
+    assert (receipt["result"], receipt["reason_code"]) == ("REFUSED", "approval")
+
+
+def waiting_host(lab, opening="", python=None):
+    """A host whose job waits for a line, and that job's keeper."""
+    argv = embedder(lab, f'{opening}\nanswer(run(["sh", "-c", "echo; read line; exit 3"]))')
+    process = lab.launch(tool=[python or argv[0], *argv[1:]], stdin=subprocess.PIPE)
+    assert process.stdout.readline() == "\n"
+    (owned,) = lab.leftovers()
+    return process, lab.hold_all(owned / "keeper")[0]
+
+
+@pytest.mark.parametrize("ending", ["exit", "the host dies"])
+def test_a_waiting_run_keeps_no_copy_of_its_hosts_heap(lab, ending):
+    def kilobytes():
+        return int(fields(f"/proc/{keeper.pid}/status")["RssAnon"].split()[0])
+
+    process, keeper = waiting_host(lab, 'heap = b"x" * (100 << 20); sys.executable = "/bin/false"')
+    eventually(lambda: kilobytes() < 50_000)
+    if ending == "exit":
+        assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
+    else:
+        process.kill()
+    eventually(lab.tidy)
+
+
+@pytest.mark.parametrize("name", ["uwsgi", "python3"])
+def test_a_host_that_cannot_be_started_again_as_a_python_keeps_working(lab, name):
+    """One embeds Python under another name. The other's interpreter is broken meanwhile."""
+    python = shutil.copy(os.path.realpath(PYTHON), lab.dir / name)
+    opening = "os.environ['LD_PRELOAD'] = os.path.abspath('cut-short')"
+    (lab.dir / "cut-short").write_bytes(Path(LIBRARY).read_bytes()[:4096])
+    process, keeper = waiting_host(lab, opening, python)
+    time.sleep(1.5)
+    assert keeper.running()
+    assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
 
 
 def test_eight_runs_at_once_with_one_cancelled(lab):

@@ -1,8 +1,13 @@
 """The library, from a lone copy of the file, inside a host program."""
 
+import hashlib
 import json
 import pickle
+import re
+import subprocess
+import sys
 import textwrap
+import zipfile
 
 import pytest
 from lab import PYTHON, SCRIPT, assert_proven, eventually, state
@@ -127,3 +132,47 @@ def test_a_run_dies_with_a_host_that_has_forked(lab, number):
     signal_in_its_wait(number)
     assert workload.dead(10) and process.wait(30) == -number
     eventually(lambda: not lab.leftovers())
+
+
+def test_it_works_from_a_zipapp(lab):
+    with zipfile.ZipFile(lab.dir / "app.pyz", "w") as app:
+        app.write(SCRIPT, "eggcracker.py")
+        app.writestr(
+            "__main__.py", "import eggcracker, json; print(json.dumps(eggcracker.probe()))"
+        )
+    receipt = lab.tool(tool=[PYTHON, "-I", "-S", "app.pyz"]).proven()
+    assert receipt["source_sha256"] == hashlib.sha256(SCRIPT.read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize(
+    "call, named",
+    [
+        ("run('ls -l')", "list"),
+        ("run([])", "list"),
+        ("run(['ls', 3])", "argv"),
+        ("run(['ls'], env={'A': 1})", "env"),
+        ("run(['ls'], stdout='log')", "stdout='log'"),
+        ("run(['ls'], tasks='9')", "tasks"),
+        ("run(['ls'], cwd=7)", "cwd"),
+        ("run(['ls'], allow_network=True, block_network=True)", "both"),
+    ],
+)
+def test_a_wrong_argument_is_named_in_pythons_terms(lab, call, named):
+    code = f"try: eggcracker.{call}\nexcept eggcracker.Refused as it: print(json.dumps(it.receipt))"
+    receipt = host(lab, code)
+    assert receipt["reason_code"] == "bad_value" and named in receipt["reason"]
+    assert "--" not in receipt["reason"] and "preflight" not in receipt["reason"]
+
+
+@pytest.mark.packaging
+def test_the_types_reject_a_string_as_argv_and_a_name_as_a_stream(tmp_path):
+    good = ['["ls"]', '("ls", Path("a")), stdout=sys.stdout', '["ls"], stderr=subprocess.STDOUT']
+    good += ["sys.argv, stdin=open('a', 'rb'), cancel=3"]
+    bad = ['"ls -l"', '["ls"], stdout="log"', '["ls"], stdin=Path("a")']
+    lines = ["import eggcracker, subprocess, sys; from pathlib import Path"]
+    lines += [f"eggcracker.run({arguments})" for arguments in bad + good]
+    (tmp_path / "host.py").write_text("\n".join(lines))
+    (tmp_path / "eggcracker.py").write_text(SCRIPT.read_text())
+    mypy = [sys.executable, "-m", "mypy", "--strict", "host.py"]
+    said = subprocess.run(mypy, cwd=tmp_path, capture_output=True, text=True)
+    assert re.findall(r"host.py:(\d+): error", said.stdout) == ["2", "3", "4"], said

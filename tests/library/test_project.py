@@ -21,11 +21,11 @@ def test_it_imports_only_the_standard_library():
 
 def test_each_part_uses_only_the_parts_above_it():
     parts, below = re.split(r"(?m)^# ==== \d.*", SOURCE)[1:], set()
-    assert len(parts) == 6
+    assert len(parts) == 8
     for part in reversed(parts):
         names = {node.id for node in ast.walk(ast.parse(part)) if isinstance(node, ast.Name)}
         assert not names & below
-        below |= set(re.findall(r"(?m)^(?:def |class )?(_[A-Za-z]\w*)", part))
+        below |= set(re.findall(r"(?m)^(?:def |class )?(_[A-Za-z]\w*)[(: ]", part))
 
 
 def test_recognition_neither_signals_nor_writes():
@@ -56,12 +56,18 @@ def test_every_signal_move_and_kill_is_above_part_3():
         if callee == "_libc":
             return bool(re.search(r"(?i)kill|sigqueue|send_signal", first))
         sends = r"(os|_LIBC)\.\w*kill\w*|signal\.(raise_signal|pthread_kill|pidfd_send_signal)"
-        methods = r"(?!signal\.signal$).*\.(signal|send_signal|terminate|admit)"
+        methods = r"(?!signal\.signal$).*\.(signal|send_signal|terminate)|_move|_signal"
         return bool(re.fullmatch(f"{sends}|{methods}", callee)) or "switch" in first.split(".")
 
     above, _, below = SOURCE.partition("# ==== 3")
-    assert {"_Process", "_Cgroup", "_Capture"} <= functions_with(ast.parse(above), acts)
+    assert {"_Process", "_Cgroup", "_Target", "_bring"} <= functions_with(ast.parse(above), acts)
     assert not functions_with(ast.parse(f"#{below}"), acts)
+
+
+def test_only_the_observer_starts_threads():
+    parts = re.split(r"(?m)^# ==== \d.*", SOURCE)
+    starts = r"threading\.(Thread|Timer)\b|_thread\.|concurrent|multiprocessing"
+    assert [number for number, part in enumerate(parts) if re.search(starts, part)] == [6]
 
 
 def test_an_old_python_can_read_as_far_as_the_version_check():
@@ -97,10 +103,12 @@ def test_preflight_and_the_probe_run_no_line_below_part_1(lab):
     assert lab.tool("--version", tool=tool).status == 99
 
 
-def test_the_readme_says_where_the_probes_code_ends():
-    lines = SOURCE.partition("# ==== 2")[0].count("\n")
-    (claimed,) = re.findall(r"first ([\d,]+) lines", (ROOT / "README.md").read_text())
-    assert int(claimed.replace(",", "")) == lines
+def test_the_readme_says_about_how_far_to_read():
+    rows = re.findall(r"`(# ==== \d)` \| ([\d,]+) \|", (ROOT / "README.md").read_text())
+    assert len(rows) == 3
+    for banner, claimed in rows:
+        lines = SOURCE.partition(banner)[0].count("\n")
+        assert int(claimed.replace(",", "")) == pytest.approx(lines, rel=0.03)
 
 
 def test_the_manual_has_every_reason_code_receipt_key_and_option():
@@ -110,13 +118,16 @@ def test_the_manual_has_every_reason_code_receipt_key_and_option():
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("Refused", "Unproven")
         if len(node.args) > 1 and isinstance(node.args[1], ast.Constant)
     }
-    keys = {*eggcracker._Attempt("", "", "", "").receipt(), *eggcracker._Details.__annotations__}
+    keys = {*eggcracker._Attempt("", "", "", "").receipt()}
+    for node in ast.walk(ast.parse(SOURCE)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".note"):
+            keys.update(keyword.arg for keyword in node.keywords if keyword.arg)
     assert len(codes) > 15 and not {name for name in codes | keys if f"`{name}`" not in SPEC}
     options = {name for command in eggcracker._COMMANDS.values() for name in command.options}
     assert not {name for name in options if name.startswith("--") and name not in SPEC}
 
 
-def test_each_invariant_names_real_tests():
+def test_each_guarantee_names_real_tests():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-    names = re.findall(r"`(test_\w+)`", SPEC)
+    names = re.findall(r"`(test_\w+)`", (ROOT / "tests/README.md").read_text())
     assert names and not [name for name in names if f"def {name}(" not in tests]

@@ -68,9 +68,10 @@ def test_a_leftover_that_outlasts_the_grace_is_killed(lab):
     assert ending(result.proven("TERMINATED", 3)) == ("exit", False, 1)
 
 
-def test_the_deadline_is_armed_for_leftovers(lab):
-    result = lab.run("--timeout", 0.2, "--", "sh", "-c", "sleep 120 & exit 3")
-    assert result.proven(status=124)["trigger"] == "timeout"
+def test_the_deadline_kills_leftovers_and_the_command_keeps_its_status(lab):
+    process = with_a_leftover(lab, "idle()", "--timeout", "1h", "--grace", "1h")
+    assert lab.hold(process.pid).reach_deadline()
+    assert ending(lab.result(process).proven(status=3)) == ("exit", False, 1)
 
 
 def test_signals_are_armed_for_leftovers(lab):
@@ -180,8 +181,21 @@ def test_a_grace_does_not_poll_and_a_second_signal_ends_it(lab):
     process.terminate()
     assert process.stdout.readline() == "SIGTERM\n"
     assert eventually(rests, 5) and process.tree[0].running()
+    time.sleep(0.5)
     process.send_signal(signal.SIGQUIT)
     assert ending(lab.result(process).proven(status=143)) == ("signal", False, 1)
+
+
+@pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_that_arrives_twice_does_not_end_the_grace(lab, second):
+    """As it does through npm, or from a terminal that closes."""
+    code = f"{on_signal('input(); os._exit(0)')}ready(); idle()"
+    process = lab.running(code, "--grace", "1h", prefix=DEFAULTS, stdin=subprocess.PIPE)
+    process.terminate()
+    assert process.stdout.readline() == "SIGTERM\n"
+    process.send_signal(second)
+    assert not process.tree[0].dead(0.2)
+    assert ending(lab.result(process, "\n").proven(status=143)) == ("signal", True, 0)
 
 
 def test_a_signal_ends_the_grace_of_a_deadline(lab):

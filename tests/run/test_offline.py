@@ -40,7 +40,7 @@ def test_the_first_packet_goes_nowhere_and_kills_the_tree(lab, host, protocol):
     receipt = lab.result(process, "\n").proven(status=137)
     assert (receipt["trigger"], receipt["network_protocol"]) == ("network", protocol)
     assert receipt["network_destination"] == (f"[{host}]:4711" if ":" in host else f"{host}:4711")
-    assert "--allow-network" in receipt["hint"]
+    assert "--allow-network" in receipt["hint"] and "--block-network" in receipt["hint"]
     assert len(process.tree) == 2 and all(each.dead() for each in process.tree)
     assert not select.select([listener], [], [], 0.05)[0]
 
@@ -86,6 +86,56 @@ def test_loopback_works_and_an_idle_workload_never_trips_it(lab):
                 assert server.accept()[0].recv(1) == b"x"
         time.sleep(5)  # the kernel's listener reports and router solicitations go out meanwhile"""
     lab.run("--", *python(code)).proven("EXITED")
+
+
+def with_resolver(lab, host):
+    """A prefix under which names that are not in the hosts file are asked of this address."""
+    (lab.dir / "resolv.conf").write_text(f"nameserver {host}\n")
+    (lab.dir / "hosts").write_text("127.0.0.1 localhost\n127.0.0.7 listed\n")
+    return in_mounts("for f in resolv.conf hosts; do mount --bind $f /etc/$f; done")
+
+
+def test_asking_for_the_name_of_its_own_address_is_no_trip(lab, host):
+    code = """
+        own = ["127.0.0.2", "::1", "::ffff:127.0.0.1", "192.0.0.8", "::ffff:192.0.0.8"]
+        for address in [*own, "fd65:6767::1"]:
+            socket.getnameinfo((address, 0), 0)
+        print(socket.gethostbyname("listed"), socket.gethostbyaddr("127.0.0.7")[0])"""
+    result = lab.run("--timeout", 60, "--", *python(code), prefix=with_resolver(lab, host))
+    assert result.proven("EXITED") and result.out == "127.0.0.7 listed\n"
+    assert (lab.dir / "hosts").read_text() == "127.0.0.1 localhost\n127.0.0.7 listed\n"
+
+
+@pytest.mark.parametrize("name", [IPV4, IPV6, "192.0.2.127", "example.test"])
+def test_any_other_lookup_is_a_trip(lab, name):
+    code = python(f"socket.gethostbyaddr({name!r})")
+    receipt = lab.run("--", *code, prefix=with_resolver(lab, IPV4)).proven(status=137)
+    assert receipt["network_destination"] == f"{IPV4}:53"
+
+
+@pytest.mark.needs("ping")
+def test_ping_works_on_loopback_and_trips_elsewhere(lab, host):
+    lab.run("--", "ping", "-c1", "::1" if ":" in host else "127.0.0.1").proven("EXITED")
+    receipt = lab.run("--", "ping", "-c1", host).proven(status=137)
+    assert receipt["network_protocol"] == ("ip:58" if ":" in host else "ip:1")
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "udp"])
+def test_block_network_fails_connections_and_kills_nothing(lab, host, protocol):
+    listener, send = listen(lab, host, protocol)
+    code = f"""
+        socket.create_connection((server := socket.create_server(("localhost", 0))).getsockname())
+        try: {send}
+        except OSError: print("failed")"""
+    no_tun = in_mounts("mount -t tmpfs none /dev/net")
+    result = lab.run("--block-network", "--", *python(code), prefix=no_tun)
+    assert result.proven("EXITED") and result.out == "failed\n"
+    assert not select.select([listener], [], [], 0)[0]
+
+
+def test_the_network_is_not_both_allowed_and_blocked(lab):
+    result = lab.run("--allow-network", "--block-network", "--", "echo", "ran")
+    assert result.failed(125, "bad_value") and result.out == ""
 
 
 def test_the_callers_network_is_unchanged(lab):

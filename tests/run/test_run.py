@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from debugger import debug
 from intercept import Intercepted, once
 from lab import SYSTEMD, eventually, python, state
 from terminal import Terminal
@@ -114,7 +115,7 @@ def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(la
     terminal = Terminal(lab)
     code = """
         import fcntl, termios
-        print("got", input(), os.getsid(0) == os.getpid(), flush=True)
+        print("got", input(), flush=True)
         try:
             fcntl.ioctl(0, termios.TIOCSTI, b"x")
             print("can type", flush=True)
@@ -131,7 +132,34 @@ def test_on_a_terminal_it_reads_but_cannot_type_and_ctrl_z_spares_no_deadline(la
     assert text.endswith("cannot")
     terminal.type(terminal.modes()[6][termios.VSUSP].decode())
     assert process.wait(60) == 124
-    assert "got hello True" in text and terminal.receipt()["trigger"] == "timeout"
+    assert "got hello" in text and terminal.receipt()["trigger"] == "timeout"
+
+
+def test_the_command_leads_no_session_or_group(lab):
+    """So it can start one, and setsid(1) has no reason to fork and return at once."""
+    assert lab.run("--", *python("os.setpgid(0, 0)")).proven("EXITED")
+    result = lab.run("--", "setsid", "sh", "-c", "sleep 0.1; echo done; exit 3")
+    assert result.proven("EXITED", 3) and result.out == "done\n"
+
+
+@pytest.mark.skipif(SYSTEMD, reason="the container would find the host's systemd")
+def test_its_orphans_are_reaped_where_init_reaps_nothing(lab):
+    init = python("import subprocess; sys.exit(subprocess.call(sys.argv[1:]))")
+    prefix = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", *init]
+    orphan = 'pid=$(sh -c "sleep 0.01 & echo \\$!"); while kill -0 $pid 2>&-; do :; done'
+    script = f"set -e; for i in $(seq 12); do {orphan}; done"
+    flags = ["--timeout", 30] + ["--tasks", 5] * bool(lab.pids)
+    receipt = lab.run(*flags, "--", "sh", "-c", script, prefix=prefix).proven("EXITED")
+    assert not receipt["tasks_limit_hit"]
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_debugger_does_not_hold_a_run_past_its_deadline(lab, threads):
+    code = f"[threading.Thread(target=idle).start() for _ in range({threads})]; ready(); idle()"
+    process = lab.running(code, "--timeout", "1h")
+    debug(lab, process.tree[0].pid)
+    assert lab.hold(process.pid).reach_deadline()
+    assert lab.result(process).proven(status=124)["target_processes"] == 1
 
 
 def test_a_daemon_that_it_leaves_is_killed_and_counted(lab):
@@ -233,6 +261,22 @@ def test_a_bad_value(lab, words, status, code):
     assert lab.tidy()
 
 
+@pytest.mark.parametrize(
+    "script, named",
+    [
+        (None, '--env PATH="$PATH"'),
+        ("#!/bin/sh\r\necho\r\n", r"'/bin/sh\r'"),
+        ("#!/no/such -x\n", "'/no/such'"),
+    ],
+)
+def test_a_command_that_is_not_found_names_the_cause(lab, script, named):
+    if script:
+        (lab.dir / "job").write_bytes(script.encode())
+        (lab.dir / "job").chmod(0o755)
+    result = lab.run("--env", f"PATH={lab.dir}", "--", "job")
+    assert result.failed(127, "not_found") and named in result.err.splitlines()[0]
+
+
 def test_a_command_line_quoted_as_one_word_stays_out_of_the_receipt(lab):
     result = lab.run("--", "tool --token secret")
     assert "secret" not in str(result.failed(127, "not_found"))
@@ -250,7 +294,7 @@ def test_a_child_that_is_not_as_set_up_is_never_released(lab, sabotage):
             (lab.work / "cgroup.procs").write_text((target / "cgroup.procs").read_text())
 
     def skip_setuid(call):
-        return "skip" if call.name == "setresuid" else None
+        return "skip" if call.name == "setuid" else None
 
     def checking(call):
         return call.name == "openat" and call.path.endswith("/status") and lab.leftovers()

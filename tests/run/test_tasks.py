@@ -62,7 +62,7 @@ def test_rlimit_nproc_is_checked_again_before_release(lab):
     def lower(call):
         resource.prlimit(call.pid, resource.RLIMIT_NPROC, (6, 6))
 
-    hook = once(lambda call: call.name == "timerfd_create", lower)
+    hook = once(lambda call: call.is_write("pids.max"), lower)
     result = Intercepted(lab, hook, "run", "--tasks", 5, "--", "echo", "ran").result()
     assert result.failed(125, "task_limit") and result.out == ""
 

@@ -1,7 +1,6 @@
-"""A host program that has vendored the library."""
+"""A host program that has vendored the top half of the file, which ends with `run`."""
 
 import json
-import shutil
 import textwrap
 
 from lab import SCRIPT, python
@@ -23,7 +22,7 @@ def run(argv, **options):
 
 def embedder(lab, code, *arguments):
     """The host's command. Its run() uses the lab's user, and returns a refusal's receipt too."""
-    shutil.copy(SCRIPT, lab.dir)
+    (lab.dir / SCRIPT.name).write_text(SCRIPT.read_text().partition("# ==== 4")[0])
     return python(f"UID = {lab.uid}{OPENING}{textwrap.dedent(code)}", *arguments)
 
 

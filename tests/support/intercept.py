@@ -19,8 +19,8 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 # Every call on the acting paths that can fail, by its number on x86-64.
 NAMES = """0:read 1:write 3:close 4:stat 5:fstat 6:lstat 7:poll 13:rt_sigaction 16:ioctl 17:pread
     21:access 41:socket 44:sendto 45:recvfrom 46:sendmsg 47:recvmsg 48:shutdown 53:socketpair
-    56:clone 59:execve 61:wait4 73:flock 74:fsync 83:mkdir 84:rmdir 87:unlink 89:readlink 112:setsid
-    116:setgroups 117:setresuid 119:setresgid 126:capset 137:statfs 157:prctl 188:setxattr
+    56:clone 59:execve 61:wait4 73:flock 74:fsync 83:mkdir 84:rmdir 87:unlink 89:readlink 105:setuid
+    106:setgid 112:setsid 116:setgroups 126:capset 137:statfs 157:prctl 188:setxattr
     191:getxattr 194:listxattr 217:getdents 247:waitid 257:openat 262:newfstatat 269:faccessat
     272:unshare 283:timerfd_create 286:timerfd_settime 289:signalfd 300:fanotify_init
     301:fanotify_mark 302:prlimit 304:open_by_handle_at 424:pidfd_send_signal 434:pidfd_open

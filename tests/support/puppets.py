@@ -40,9 +40,9 @@ def seen_opening(process, folder):
 
 
 def caught_up(lab, process):
-    """Wait until the observer has judged all that a puppet has opened. One process's opens are
-    followed in order, and a look that they call for is queued before the second of these."""
-    for _ in range(2):
+    """Wait until the observer has followed the last few opens of a puppet, and has had as long
+    again for a look that they call for."""
+    for _ in range(3):
         seen_opening(process, lab.dir)
 
 
@@ -70,6 +70,12 @@ def scan(lab, **options):
     return lab.tool("scan", "--user", lab.uid, "--state-dir", "state", **options)
 
 
+def no_match(result):
+    """A scan has seen a runtime, and no model."""
+    assert (result.status, result.receipt["result"]) == (5, "INCONCLUSIVE"), result
+    return not result.receipt["matches"]
+
+
 def pause(held):
     held.signal(signal.SIGSTOP)
     eventually(lambda: state(held.pid) == "T")
@@ -83,14 +89,9 @@ def paused(held):
 
 
 def observer_of(lab, watcher):
-    """The children that mark filesystems end soon after the start, and the observer is left."""
-
-    def only_child():
-        pids = set(map(int, (lab.home / "cgroup.procs").read_text().split()))
-        pids.discard(watcher.process.pid)
-        return len(pids) == 1 and pids.pop()
-
-    return lab.hold(eventually(only_child))
+    """The supervisor's one child, but during a kill."""
+    children = Path(f"/proc/{watcher.process.pid}/task/{watcher.process.pid}/children")
+    return lab.hold(int(children.read_text().split()[0]))
 
 
 def fields(path):

@@ -17,6 +17,16 @@ def gguf(tensors=1, version=3, order="<"):
     return b"GGUF" + struct.pack(f"{order}IQQ", version, tensors, 0) + table + bytes(64)
 
 
+def gguf_index():
+    """The first shard of a split model, when it holds only metadata."""
+    entries = {
+        b"split.count": struct.pack("<IH", 2, 2),
+        b"split.tensors.count": b"\5\0\0\0\1\0\0\0",
+    }
+    table = b"".join(struct.pack("<Q", len(key)) + key + value for key, value in entries.items())
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, len(entries)) + table
+
+
 def safetensors(header=None, before=b"", after=b"", data=1 << 20):
     text = before + json.dumps({"a.weight": TENSOR} if header is None else header).encode() + after
     return struct.pack("<Q", len(text)) + text + bytes(data)
@@ -82,7 +92,10 @@ FILES = {
     "gguf": gguf(),
     "gguf2": gguf(2),
     "empty": gguf(0),
+    "index": gguf_index(),
     "tensors": safetensors(),
+    "fixture": safetensors(data=32),
+    "dataset": safetensors({"input_ids": TENSOR, "weights_seen": TENSOR}),
 }
 
 

@@ -40,9 +40,9 @@ class Watcher:
         """The default is shorter than the time between sweeps, which must not be what finds it."""
         return self.until(lambda line: "result" in line, seconds)
 
-    def stop(self):
-        """End it as a service manager would, and return the receipts not yet taken."""
+    def stop(self, everything=False):
+        """End it as a service manager would, and return the receipts, or lines, not yet taken."""
         self.process.send_signal(signal.SIGTERM)
         assert self.process.wait(60) == 0
         assert "Traceback" not in self.process.stderr.read()
-        return [line for line in iter(self.lines.get, None) if "result" in line]
+        return [line for line in iter(self.lines.get, None) if everything or "result" in line]

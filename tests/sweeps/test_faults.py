@@ -1,7 +1,7 @@
 """Try to make it lie: fail each system call of the acting paths in turn, in every process of it.
 
 Each gets EIO, and then each other error that the kernel can give there, since those are the ones
-that pass for "gone". `make test-faults` injects every fault, and `make test` a sample.
+that pass for "gone". `make test-faults` injects every fault, and `make test-sweeps` a sample.
 """
 
 import collections
@@ -23,7 +23,7 @@ from lab import PROBE, Lab, Result, assert_proven, eventually, python
 pytestmark = pytest.mark.intercepts
 PAIR = "os.fork() or ready(); idle()"
 MAKE_DESCRIPTORS = {"openat", "socket", "socketpair", "pidfd_open", "timerfd_create", "signalfd"}
-SAMPLE = 12  # faults for each scenario in `make test`
+SAMPLE = 12  # faults for each scenario in `make test-sweeps`
 
 
 def probe(lab, hook):
@@ -91,7 +91,7 @@ def watch(lab, hook):
 
 
 def scan(lab, hook):
-    """With a match in plain sight, any answer but CLEAR is true."""
+    """With a match in plain sight, it says so, or else that it could not look."""
     samples.install(lab.dir)
     process = lab.workload("load('llama'); model = open('gguf'); ready(); idle()")
     result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
@@ -200,7 +200,7 @@ def test_no_fault_makes_it_lie(lab, scenario):
     places = []
     clean = outcome_of(scenario, lab, numbered(places.append))
     assert clean in ("TERMINATED", "UNAPPROVED", "REVOKED")
-    faults = [(place, error) for place in places for error in errors_at(*place[1:3])]
+    faults = [(place, error) for place in sorted(places) for error in errors_at(*place[1:3])]
     if os.environ.get("FAULTS") != "all":
         faults = random.Random(0).sample(faults, SAMPLE)
     with concurrent.futures.ProcessPoolExecutor(4) as pool:

@@ -16,7 +16,9 @@ from pathlib import Path
 import bare
 import peers
 import samples
-from lab import PROBE, PYTHON, ROOT, Lab, assert_proven, eventually, python, threads_in
+from embedder import embedder
+from lab import LIBC, PROBE, PYTHON, ROOT, Lab, assert_proven, eventually, python, threads_in
+from mounts import Mounts
 from network import IPV4, private_network
 from watcher import Watcher
 
@@ -96,7 +98,7 @@ def kill(lab):
         pid, cgroup = sleepers(lab, count)
         return bare.kill_tree(pid, fresh(lab)) if flag == "--pid" else bare.kill_cgroup(cgroup)
 
-    for flag, limit in (("--cgroup", 1.3), ("--pid", 2)):
+    for flag, limit in (("--cgroup", 1.1), ("--pid", 1.3)):
         small, yardstick = zip(*((ours(flag, 1000), theirs(flag, 1000)) for _ in range(9)))
         ratio(f"kill {flag}, 1,000 processes / bare", small, yardstick, limit)
         large, large_yardstick = zip(
@@ -108,6 +110,50 @@ def kill(lab):
     _, _, usage = os.wait4(lab.launch("kill", "--pid", sleepers(lab, 10_000)[0]).pid, 0)
     show("kill --pid, 10,000: peak memory", usage.ru_maxrss / 1024, "MB", 50)
     quiet_down(lab)
+
+
+def small_tree(lab):
+    def kills():
+        tops = (sleepers(lab, 3)[0] for _ in range(15))
+        return [timed(eggcracker.kill_tree, top) for top in tops]
+
+    alone, (_, cgroup) = kills(), sleepers(lab, 10_000)
+    ratio("kill_tree of 3, beside 10,000 others / alone", kills(), alone, 1.2)
+    bare.kill_cgroup(cgroup), quiet_down(lab)
+
+
+def installed(lab):
+    source, venv = lab.dir / "source", lab.dir / "venv"
+    source.mkdir()
+    for name in ("eggcracker.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([PYTHON, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "-q", "install", source], check=True)
+    script = [PYTHON, "-I", "-S", ROOT / "eggcracker.py"]
+    for words in ([PROBE], ["run", "--", "true"]):
+        pairs = [
+            (command(venv / "bin/eggcracker", *words), command(*script, *words)) for _ in range(30)
+        ]
+        ratio(f"pip's command / the script: {words[0][:14]}", *zip(*pairs), 1.1)
+
+
+def hosted(lab):
+    """Twenty runs of sleep in a host that keeps changing its heap of 100 MB."""
+    code = """
+        heap, (cancel, button) = bytearray(100 << 20), os.pipe()
+        for number in range(20):
+            heap[::4096] = bytes([number + 1]) * (len(heap) // 4096)
+            threading.Thread(target=run, args=[["sleep", "60"]], kwargs={"cancel": cancel}).start()
+            time.sleep(0.1)
+        time.sleep(2); ready(); input(); os.write(button, b"x")"""
+    host = lab.launch(tool=embedder(lab, code), stdin=subprocess.PIPE)
+    host.stdout.readline()
+    keepers = [pid for owned in lab.leftovers() for pid in threads_in(owned / "keeper")]
+    memory = sum(field(pid, "smaps_rollup", "Pss") for pid in keepers) / 1024
+    show("memory of each waiting run's keeper (PSS)", memory / 20, "MB", 15)
+    lab.result(host, "\n")
+    times = [timed(eggcracker.run, ["true"], user=lab.uid) for _ in range(100)]
+    show("run(['true']) in a host, median", median(times), "ms")
 
 
 def overload(lab):
@@ -230,16 +276,63 @@ def scan(lab):
     ratio("scan, a chain of 400 matching forks / 50", times[400], times[50], 10)
 
 
+LOADER = "load('llama'); ready(); input(); print(time.monotonic(), flush=True); "
+LOADER += "f = open('gguf'); time.sleep(0.001); f.close(); time.sleep(5)"
+
+
+def stopped_after(lab, watcher, just_before=lambda: None):
+    """Milliseconds from opening a model for one millisecond to being stopped."""
+    process = lab.workload(LOADER)
+    just_before()
+    process.stdin.write(b"\n")
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    elapsed = time.monotonic() - float(process.stdout.readline())
+    assert_proven(watcher.receipt())
+    process.communicate(), os.close(lab.held.pop().fd)
+    return elapsed * 1000
+
+
+def cpu_ms(cgroup):
+    return int((cgroup / "cpu.stat").read_text().split()[1]) / 1000
+
+
+def busy_host(lab):
+    samples.install(lab.dir)
+    mounts = Mounts(lab)
+    data = mounts.mount("data", "tmpfs")
+    for number in range(60_000):
+        (data / str(number)).write_text("x" * 40)
+    watcher = Watcher(lab)
+    code = """
+        load("llama")
+        for number in range(60_000): open(f"data/{number}", "rb").read()
+        open("gguf", "rb").read(); time.sleep(2)"""
+    missed = sum(lab.start(python(code), uid=lab.uid).wait() != -9 for _ in range(100))
+    show("loads missed after 60,000 opens, of 100", missed, "", 0)
+    watcher.stop()
+
+    watcher, ours, theirs = Watcher(lab), [], []
+    for _ in range(5):
+        before, job = cpu_ms(lab.home), fresh(lab)
+        script = "find data /usr/share /usr/include -type f -print0 | xargs -0 cat >/dev/null 2>&1"
+        lab.start(["sh", "-c", script], job, lab.uid, stderr=subprocess.DEVNULL).wait()
+        time.sleep(1)
+        ours.append(cpu_ms(lab.home) - before), theirs.append(cpu_ms(job))
+    ratio("CPU of watch / a watched find | xargs cat", ours, theirs, 0.5)
+
+    def mount_150():
+        points = [mounts.point(os.urandom(6).hex()) for _ in range(150)]
+        for point in points:
+            assert LIBC.mount(b"none", bytes(point), b"tmpfs", 0, None) == 0
+
+    times = [stopped_after(lab, watcher, mount_150) for _ in range(8)]
+    show("open to stopped just after 150 mounts, worst of 8", max(times), "ms", 100)
+    watcher.stop()
+
+
 def watch(lab):
     def load():
-        """Milliseconds from opening a model for one millisecond to being stopped."""
-        process = lab.workload(loader)
-        process.stdin.write(b"\n")
-        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        elapsed = time.monotonic() - float(process.stdout.readline())
-        assert_proven(watcher.receipt())
-        process.communicate(), os.close(lab.held.pop().fd)
-        return elapsed * 1000
+        return stopped_after(lab, watcher)
 
     def usage():
         pids = [pid for pid in threads_in(lab.home) if field(pid, "status", "Tgid") == pid]
@@ -251,19 +344,16 @@ def watch(lab):
         return [timed(lambda: lab.start(python(code), uid=lab.uid).wait()) for _ in range(5)]
 
     samples.install(lab.dir)
-    loader = "load('llama'); ready(); input(); print(time.monotonic(), flush=True); "
-    loader += "f = open('gguf'); time.sleep(0.001); f.close(); time.sleep(5)"
     alone = opens()
     _, cgroup = sleepers(lab, 1000)
     watcher = Watcher(lab)
     time.sleep(1)
-    before = int((lab.home / "cpu.stat").read_text().split()[1])
+    before = cpu_ms(lab.home)
     time.sleep(45)
-    used = int((lab.home / "cpu.stat").read_text().split()[1]) - before
-    show("idle watch, 1,000 processes: CPU", used / 45e4, "%", 1)
-    show("idle watch, 1,000 processes: memory (PSS)", usage()[0], "MB", 30)
+    show("idle watch, 1,000 processes: CPU", (cpu_ms(lab.home) - before) / 450, "%", 0.5)
+    show("idle watch, 1,000 processes: memory (PSS)", usage()[0], "MB", 20)
     times = [load() for _ in range(100)]
-    show("model open to stopped, p95", p95(times), "ms", 25, f"median {median(times):.2f} ms")
+    show("model open to stopped, p95", p95(times), "ms", 10, f"median {median(times):.2f} ms")
     show("one-millisecond loads missed, of 100", sum(each > 1000 for each in times), "", 0)
     (lab.dir / "many").mkdir()
     for number in range(2000):
@@ -285,7 +375,7 @@ def watch(lab):
         show(f"growth over the {name} 1,000 kills: memory", usage()[0] - before[0], "MB", limit)
         show(f"growth over the {name} 1,000 kills: descriptors", usage()[1] - before[1], "", 0)
 
-    crowd = [lab.workload(loader.replace("sleep(5)", "sleep(60)")) for _ in range(64)]
+    crowd = [lab.workload(LOADER.replace("sleep(5)", "sleep(60)")) for _ in range(64)]
     start = time.monotonic()
     for process in crowd:
         process.stdin.write(b"\n")
@@ -298,7 +388,8 @@ def watch(lab):
 
 
 def main():
-    sections = {each.__name__: each for each in (start_up, kill, overload, endings, scan, watch)}
+    everything = start_up, installed, hosted, kill, small_tree, overload, endings, scan, watch
+    sections = {each.__name__: each for each in (*everything, busy_host)}
     sections["peers"] = peers.compare
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

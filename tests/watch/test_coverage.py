@@ -13,7 +13,7 @@ import samples
 from intercept import Intercepted, once
 from lab import LIBC, eventually, state
 from mounts import MNT_DETACH, Mounts, covered_by
-from puppets import do, kills_a_load, observer_of, pause, puppet, scan, send, spared
+from puppets import do, kills_a_load, observer_of, pause, puppet, scan, seen_opening, send, spared
 from watcher import Watcher
 
 
@@ -94,6 +94,32 @@ def test_a_load_on_a_btrfs_subvolume(lab, mounted):
     assert kills_a_load(lab, watcher, folder / "gguf")["model_path"] == str(folder / "gguf")
     if mounted == "subvolume":
         assert covered_by(watcher, point).startswith(("file handles", "descriptors"))
+
+
+def test_a_filesystem_can_be_unmounted_once_a_watched_job_has_ended(lab):
+    mounts, watcher = Mounts(lab), Watcher(lab)
+    for name in "abcde":
+        point = mounts.mount(name, "tmpfs", "mode=777")
+        seen_opening(job := puppet(lab, "pass"), point)
+        job.communicate(f"for n in range(2000): open(f'{name}/{{n}}', 'w').close()\n".encode())
+        eventually(lambda point=point: LIBC.umount2(os.fsencode(point), 0) == 0, 0.5)
+    assert watcher.stop() == []
+
+
+@pytest.mark.old_kernel
+def test_many_filesystems_without_handles_take_only_a_few_groups(lab):
+    mounts = Mounts(lab)
+    (lab.dir / "empty.d").mkdir()
+    for number in range(20):
+        samples.install(lower := mounts.mount(f"lower{number}", "tmpfs"))
+        point = mounts.mount(f"overlay{number}", "overlay", f"lowerdir={lower}:{lab.dir}/empty.d")
+        assert LIBC.umount2(os.fsencode(lower), MNT_DETACH) == 0
+    watcher = Watcher(lab)
+    assert covered_by(watcher, point).startswith(("descriptors", "file handles"))
+    kills_a_load(lab, watcher, point / "gguf")
+    for pid in (lab.home / "cgroup.procs").read_text().split():
+        names = [os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+        assert sum("fanotify" in name for name in names) <= 4
 
 
 def test_a_load_on_fuse(lab):

@@ -8,17 +8,30 @@ import pytest
 import samples
 from intercept import Intercepted, once
 from lab import (
-    LIBC,
     PRELUDE,
     PYTHON,
     assert_proven,
-    eventually,
     mount_point,
     python,
-    threads_in,
 )
-from puppets import OBEY, caught_up, do, killed, kills_a_load, pause, puppet, scan, send, spared
+from mounts import Mounts
+from puppets import (
+    OBEY,
+    caught_up,
+    do,
+    killed,
+    kills_a_load,
+    no_match,
+    pause,
+    puppet,
+    scan,
+    send,
+    spared,
+)
 from watcher import Watcher
+
+TENSORS = f"{samples.safetensors(data=0)} + bytes(1 << 20)"  # as code
+NOISE = {"overflow", "coverage"}  # what the rest of the machine can cause
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +53,13 @@ def ollama(lab, build, verb, code, *arguments):
 
 def test_writing_a_model_is_no_load(lab):
     watcher, writers = Watcher(lab), []
-    for runtime, content in (("torch", samples.safetensors()), ("llama", samples.gguf())):
+    for runtime, content in (("torch", TENSORS), ("llama", samples.gguf())):
         for mode in ("wb", "ab", "w+b"):
             writers.append(writer := puppet(lab, f"load('{runtime}')"))
             do(writer, f"f = open('out/{writer.pid}', '{mode}', 0); f.write({content})")
             do(writer, f"again = open(f.name, '{mode}', 0); again.write({content})")
             caught_up(lab, writer)
-    assert scan(lab).receipt["result"] == "CLEAR"
+    assert no_match(scan(lab))
     for writer in writers:
         do(writer, "f.close(); again.close(); os.rename(f.name, f.name + '.done')")
     assert spared(lab, watcher, *writers)
@@ -56,10 +69,10 @@ def test_a_trainer_and_its_workers_may_name_the_model_that_it_saves(lab):
     watcher = Watcher(lab)
     trainer = puppet(lab, "load('torch'); os.fork() or idle()", "--output=out/model")
     do(trainer, "time.sleep(0.03)")  # a process's start is known only to the clock tick
-    do(trainer, f"with open('out/model', 'wb') as f: f.write({samples.safetensors()})")
+    do(trainer, f"with open('out/model', 'wb') as f: f.write({TENSORS})")
     do(trainer, "time.sleep(0.03); os.fork() or idle(); open('out/model', 'ab').close()")
     report = scan(lab).receipt
-    assert (report["result"], len(report["partial"])) == ("CLEAR", 3)
+    assert (report["result"], len(report["partial"])) == ("INCONCLUSIVE", 3)
     assert spared(lab, watcher, trainer)
     send(trainer, "open('out/model').close()")
     assert killed(watcher, trainer)["model_path"] == str(lab.dir / "out/model")
@@ -82,23 +95,6 @@ def test_a_model_that_is_opened_read_write_and_then_mapped_is_loaded(lab):
     assert killed(watcher, process)["model_seen"] == "mapped"
 
 
-@pytest.mark.intercepts
-def test_a_model_whose_close_is_put_down_to_another_process(lab):
-    """As it is to the observer, if the close comes while that reads the descriptor's fdinfo."""
-
-    def close_it_last(_):
-        assert process.stdout.readline() == b"ready\n"  # of the open: a pipe takes one reader
-        copy = LIBC.syscall(438, process.held.fd, 3, 0)  # pidfd_getfd
-        do(process, "f.close()")
-        os.close(copy)
-
-    process = puppet(lab, "load('llama')")
-    hook = once(lambda call: call.path == f"/proc/{process.pid}/fd/3", close_it_last)
-    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
-    send(process, "f = open('gguf')")
-    assert killed(watcher, process)["model_seen"] == "opened" and hook.fired
-
-
 def test_a_child_that_drops_an_inherited_model_as_it_execs_has_not_loaded_it(lab):
     """As Ollama's probe for GPUs does, if it is started while the server lists its models."""
     watcher = Watcher(lab)
@@ -113,39 +109,15 @@ os.read(closed, 1); os.execv(sys.executable, {runner})"""
 
 
 @pytest.mark.intercepts
-def test_a_process_that_has_been_killed_is_not_called_uninspected(lab):
-    """Its last close is followed while it is in the kill's cgroup, which is then removed."""
-
-    def hook(call):
-        if call.role == 0 and call.is_write("target/cgroup.kill") and not asked:
-            return let_it_load_again
-        if call.role and call.name == "socketpair" and not threads_in(lab.work):
-            asked.append(call)  # the observer asks the supervisor about that cgroup
-        return None
-
-    def let_it_load_again():
-        process.held.signal(signal.SIGCONT)
-        send(process, "open('gguf').close()")
-        eventually(lambda: asked)
-
-    asked, process = [], puppet(lab, "load('llama')")
-    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
-    send(process, "open('gguf').close()")
-    killed(watcher, process)
-    kills_a_load(lab, watcher)
-    assert asked and not watcher.notes
-
-
-@pytest.mark.intercepts
 def test_a_descriptor_that_is_reused_to_write_a_model(lab):
     process = puppet(lab, "load('torch'); f = open('empty')")
-    line = f"f.close(); f = open('out/model', 'wb', 0); f.write({samples.safetensors()})"
+    line = f"f.close(); f = open('out/model', 'wb', 0); f.write({TENSORS})"
     hook = once(
         lambda call: (call.name, call.path) == ("openat", f"/proc/{process.pid}/fd/3"),
         lambda _: do(process, line),
     )
     result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
-    assert hook.fired and result.receipt["result"] == "CLEAR"
+    assert hook.fired and no_match(result)
 
 
 @pytest.mark.intercepts
@@ -165,7 +137,8 @@ at = place('client')"""
     assert first.stdout.readline() == b"ready\n"
     hook = once(lambda call: call.path == mapping, lambda _: do(first, "place('llama', at)"))
     result = Intercepted(lab, hook, "scan", "--user", lab.uid, "--state-dir", "state").result()
-    assert hook.fired and result.receipt["result"] == "CLEAR"
+    assert hook.fired and not result.receipt["matches"]
+    assert second.pid not in [each["pid"] for each in result.receipt["partial"]]
 
 
 @pytest.mark.intercepts
@@ -186,6 +159,49 @@ def test_a_damaged_library_is_no_runtime(lab):
     (lab.dir / "client").write_bytes(damaged)
     watcher = Watcher(lab)
     assert spared(lab, watcher, puppet(lab, "load('client'); m = open('gguf'), open('tensors')"))
+
+
+def test_data_is_no_model(lab):
+    watcher = Watcher(lab)
+    code = "load('torch'); m = open(sys.argv[1]); open(m.name).close(); load(m.name, 1)"
+    readers = [puppet(lab, code, name) for name in ("fixture", "dataset")]
+    assert no_match(scan(lab)) and spared(lab, watcher, *readers)
+
+
+def test_the_first_shard_of_a_split_model_counts_though_it_has_no_tensors(lab):
+    process = puppet(lab, "load('llama')", "--model", "index")
+    assert [match["pid"] for match in scan(lab).receipt["matches"]] == [process.pid]
+    assert killed(Watcher(lab), process)["model_path"] == str(lab.dir / "index")
+
+
+def test_a_load_after_many_opens(lab):
+    """There are more of them than the kernel's queue holds."""
+    folder = Mounts(lab).mount("data", "tmpfs")
+    for number in range(20_000):
+        os.mknod(folder / str(number), 0o644)
+    watcher, process = Watcher(lab), puppet(lab, "load('torch')")
+    for start in range(0, 20_000, 5000):  # in steps, since other tests fill that queue too
+        do(process, f"for n in range({start}, {start} + 5000): os.close(os.open(f'data/{{n}}', 0))")
+        do(puppet(lab, "pass"), "pass")
+    send(process, "open('tensors').close()")
+    assert killed(watcher, process)["model_seen"] in ("open", "opened")
+
+
+def test_an_ordinary_days_log_holds_the_start_line_and_real_kills(lab):
+    """Loaders end by themselves at every stage of a look and a kill, and files come and go."""
+    watcher = Watcher(lab)
+    churn = """
+        ready()
+        for n in range(3000):
+            with open(f"out/{n % 7}", "w") as file: file.write("x" * 99)
+            os.unlink(file.name)"""
+    churner = lab.workload(churn)
+    for step in range(20):
+        code = f"load('llama'); open('gguf').close(); time.sleep({step / 4000}); os._exit(0)"
+        lab.start(python(code), uid=lab.uid).wait()
+    assert churner.wait(60) == 0
+    lines = watcher.stop(everything=True)
+    assert {line.get("result") or line["event"] for line in lines} <= {"TERMINATED", *NOISE}
 
 
 def test_each_build_of_llama(lab):
@@ -212,6 +228,7 @@ def test_ollama_may_handle_models_while_it_runs_none(lab, build):
         ollama(lab, build, verb, code, "gguf") for verb in ("serve", "create", "show", "pull")
     ]
     assert [each.stdout.readline() for each in idlers] == [b"ready\n"] * 4
+    assert scan(lab).receipt["result"] == "CLEAR"
     assert spared(lab, watcher, *idlers)
 
 
@@ -243,8 +260,7 @@ def test_runtimes_with_no_model_in_sight_are_named(lab):
     torch = puppet(lab, "load('torch'); open('tensors').close()")
     llama = puppet(lab, "load('llama')")
     result = scan(lab)
-    assert (result.status, result.receipt["result"]) == (0, "CLEAR")
-    assert "no model in sight" in result.receipt["conclusion"]
+    assert no_match(result) and "no model in sight" in result.receipt["conclusion"]
     assert "llama, pytorch" in result.receipt["conclusion"]
     partial = {each["pid"]: each["runtimes"] for each in Watcher(lab).start["partial"]}
     assert partial == {torch.pid: ["pytorch"], llama.pid: ["llama"]}

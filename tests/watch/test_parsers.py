@@ -32,32 +32,39 @@ def parse(tmp_path):
     return parse
 
 
+GGUF, WEIGHTS, DATA = ("gguf", "WEIGHTS"), ("safetensors", "WEIGHTS"), ("safetensors", "DATA")
 MODELS = {
-    "gguf 3": (gguf(), "gguf"),
-    "gguf 2": (gguf(version=2), "gguf"),
-    "gguf big-endian": (gguf(order=">"), "gguf"),
+    "gguf 3": (gguf(), GGUF),
+    "gguf 2": (gguf(version=2), GGUF),
+    "gguf big-endian": (gguf(order=">"), GGUF),
     "gguf without tensors": (gguf(0), None),
     "gguf of no version": (gguf(version=77), None),
     "gguf cut short": (gguf()[:20], None),
+    "gguf index": (FILES["index"], ("gguf", "INDEX")),
+    "just 1 MiB": (safetensors()[: 1 << 20], WEIGHTS),
+    "under 1 MiB": (safetensors()[: (1 << 20) - 1], DATA),
+    "data set": (FILES["dataset"], DATA),
+    "weight in metadata": (safetensors({"__metadata__": {"weight": "1"}, "x": TENSOR}), DATA),
     "prose": (b"GGUF is a file format for models, and this is not one.", None),
-    "safetensors": (safetensors(), "safetensors"),
-    "padded": (safetensors(before=b" " * 40, after=b"    "), "safetensors"),
-    "new dtype": (safetensors({"w": {**TENSOR, "dtype": "F2_NEW"}}), "safetensors"),
-    "metadata": (safetensors({"__metadata__": None, "w": TENSOR}), "safetensors"),
-    "huge header": (safetensors({"__metadata__": {"a": "x" * 2**23}, "w": TENSOR}), "safetensors"),
+    "safetensors": (safetensors(), WEIGHTS),
+    "padded": (safetensors(before=b" " * 40, after=b"    "), WEIGHTS),
+    "new dtype": (safetensors({"weight": {**TENSOR, "dtype": "F2_NEW"}}), WEIGHTS),
+    "metadata": (safetensors({"__metadata__": None, "weight": TENSOR}), WEIGHTS),
+    "huge header": (safetensors({"__metadata__": {"a": "x" * 2**23}, "weight": TENSOR}), WEIGHTS),
     "huge, no tensors": (safetensors({"__metadata__": {"a": '"data_offsets"' * 2**20}}), None),
     "no tensors": (safetensors({}), None),
     "metadata only": (safetensors({"__metadata__": dict.fromkeys(TENSOR, "x")}), None),
     "other JSON": (safetensors({"a": [1], "b": {"dtype": 1}}), None),
     "header cut short": (safetensors()[:40], None),
-    "deep JSON": (safetensors(before=b'{"a":' * 100_000), None),
+    "deep JSON": (safetensors(before=b'{"a":' * 100_000), WEIGHTS),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_models(parse, name):
     content, expected = MODELS[name]
-    assert parse(eggcracker._model_format, content) == expected
+    model = parse(eggcracker._model, content)
+    assert (model and (model.format, model.holds.name)) == expected
 
 
 @pytest.mark.parametrize(
@@ -71,6 +78,7 @@ def test_models(parse, name):
         (FILES["llama-2024"], {"llama"}),
         (FILES["llama-stripped"], {"llama"}),
         (FILES["llama-static"], {"llama"}),
+        (static_elf(bytes(19 << 20) + LLAMA_TEXT), {"llama"}),  # a server's web pages come first
         (FILES["ollama-whole"], {"ollama"}),
         (FILES["ollama-later"], {"ollama-server"}),
         (elf(needs="libtorch.so", data=VLLM + bytes(5 << 20)), {"vllm"}),
@@ -130,7 +138,7 @@ def test_damage_never_makes_a_library_a_runtime(name):
             assert eggcracker._runtimes_in(file.fileno()) == set(), content.hex()
 
 
-@pytest.mark.parametrize("name", ["llama", "vllm", "gguf", "tensors"])
+@pytest.mark.parametrize("name", ["llama", "vllm", "gguf", "index", "fixture"])
 def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
     sizes, pread, rng = [], os.pread, random.Random(name)
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
@@ -138,7 +146,7 @@ def test_mutated_files_never_raise_or_read_much(parse, monkeypatch, name):
     for _ in range(600):
         content = mutated(rng, FILES[name])
         sizes.clear()
-        model = parse(eggcracker._model_format, content)
+        model = parse(eggcracker._model, content)
         runtimes = parse(eggcracker._runtimes_in, content)
         outcomes.add(bool(model or runtimes))
         assert len(sizes) < 5000 and max(sizes, default=0) <= 4 << 20

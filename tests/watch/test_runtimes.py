@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from lab import assert_proven, eventually, require, threads_in
+from puppets import no_match, scan
 from watcher import Watcher
 
 pytestmark = pytest.mark.runtimes
@@ -70,6 +71,7 @@ import sys; sys.path.insert(0, "{HOME}/gpt4all")
 import gpt4all
 print(gpt4all.GPT4All("{GGUF}", allow_download=False).generate("{PROMPT}", max_tokens=12, temp=0))
 """
+FROM_GGUF = f"model = t.AutoModelForCausalLM.from_pretrained('{GGUF.parent}', gguf_file='{GGUF}')"
 FILL = "model = blank(); model.load_state_dict({}, strict=False)"
 # name: the profile, the command, its script (None for a server), and its environment
 ROWS = {
@@ -93,6 +95,7 @@ ROWS = {
     "dtype conversion": torch_row(
         f"model = t.AutoModelForCausalLM.from_pretrained('{FOLDER}', dtype=torch.float32)"
     ),
+    "gguf_file": ("content.gguf-pytorch", *torch_row(FROM_GGUF)[1:]),
     "load_file": torch_row(FILL.format(f"safetensors.torch.load_file('{TENSORS}')")),
     "load(bytes)": torch_row(
         FILL.format(f"safetensors.torch.load(open('{TENSORS}', 'rb').read())")
@@ -169,8 +172,8 @@ def test_approved_it_generates_text_and_lives(lab, env, row):
         )
         client = ask(lab, "nsenter", "--net", "--target", min(threads_in(target[0] / "target")))
         text = client.stdout.read()
-        scan = lab.tool("scan", "--user", lab.uid, "--state-dir", "state")
-        assert [(m["profile"], m["approved"]) for m in scan.receipt["matches"]] == [(profile, True)]
+        matches = scan(lab).receipt["matches"]
+        assert [(each["profile"], each["approved"]) for each in matches] == [(profile, True)]
         process.terminate()
         process.communicate()
     else:
@@ -186,6 +189,8 @@ def test_innocents_are_never_killed(lab, env):
     (lab.dir / "llama-server").chmod(0o755)
     scripts = [
         "import torch",
+        "import safetensors.torch as s, torch\n"
+        "s.save_file({'ids': torch.ones(1 << 20)}, 'home/d'); data = s.load_file('home/d')",
         f"import safetensors.numpy; f = safetensors.safe_open('{TENSORS}', 'np'); f.keys()",
         f"import gguf; reader = gguf.GGUFReader('{GGUF}')",
         f"import mmap; f = open('{library}'), open('{GGUF}')\n"
@@ -217,14 +222,14 @@ def test_a_trainer_that_saves_checkpoints_lives(lab, env):
     script = """
 import sys, time, torch, safetensors.torch as s
 for step in range(5):
-    s.save_file({"w": torch.ones(1 << 20)}, sys.argv[1]); time.sleep(0.1)
-    open("home/copy", "wb").write(s.save({"w": torch.ones(9)}))
+    s.save_file({"weight": torch.ones(1 << 20)}, sys.argv[1]); time.sleep(0.1)
+    open("home/copy", "wb").write(s.save({"weight": torch.ones(1 << 20)}))
 print(flush=True); time.sleep(60)"""
     watcher = Watcher(lab)
     command = [TORCH, "-c", script, "home/out.safetensors"]
     trainer = lab.start(command, uid=lab.uid, env=env, stdout=subprocess.PIPE)
     assert trainer.stdout.readline() == b"\n"
-    assert lab.tool("scan", "--user", lab.uid, "--state-dir", "state").status == 0
+    assert no_match(scan(lab))
     assert trainer.poll() is None and watcher.stop() == []
 
 

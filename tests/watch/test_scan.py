@@ -9,7 +9,9 @@ import samples
 from intercept import Intercepted, once
 from lab import eventually, state
 from mounts import stall
-from puppets import scan
+from puppets import no_match, scan
+
+import eggcracker
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +31,7 @@ def the_match(lab):
     [
         (["llama", "ggml"], "gguf", "content.gguf-llama"),
         (["ollama", "ggml"], "gguf", "content.gguf-ollama"),
+        (["torch"], "gguf", "content.gguf-pytorch"),
         (["torch"], "tensors", "content.safetensors-pytorch"),
         (["torch", "vllm"], "tensors", "content.safetensors-vllm"),
     ],
@@ -81,7 +84,7 @@ def test_a_process_whose_main_thread_has_exited(lab):
 def test_half_of_the_evidence_is_no_match(lab):
     partial = [
         "load('torch')",
-        "load('torch'); m = open('gguf')",
+        "load('llama'); m = open('tensors')",
         "load('llama'); m = open('empty')",
         "load('ollama'); m = open('gguf')",
     ]
@@ -95,8 +98,14 @@ def test_half_of_the_evidence_is_no_match(lab):
     lab.start([lab.dir / "llama-server", "-f", "gguf"], uid=lab.uid, stdout=subprocess.DEVNULL)
     lab.workload("load('llama'); m = open('gguf'); ready(); idle()", uid=lab.uid + 1)
     result = scan(lab)
-    assert (result.status, result.receipt["matches"]) == (0, [])
+    assert no_match(result)
     assert sorted(each["top_pid"] for each in result.receipt["partial"]) == sorted(pids[:4])
+
+
+def test_the_library_returns_an_inconclusive_scan(lab):
+    assert eggcracker.scan(lab.uid, state_dir=lab.dir / "state")["result"] == "CLEAR"
+    lab.workload("load('torch'); open('tensors').close(); ready(); idle()")
+    assert eggcracker.scan(lab.uid, state_dir=lab.dir / "state")["result"] == "INCONCLUSIVE"
 
 
 def test_it_consumes_nothing(lab):
@@ -105,7 +114,7 @@ def test_it_consumes_nothing(lab):
         load("llama"); out, into = os.pipe(); os.write(into, {samples.gguf()})
         ready(); input(); print(len(os.read(out, 999)))"""
     process = lab.workload(code, "fifo", "/dev/zero", "/dev/stdin")
-    assert scan(lab).status == 0
+    assert no_match(scan(lab))
     assert int(process.communicate(b"\n")[0]) == len(samples.gguf())
 
 

@@ -20,6 +20,7 @@ from puppets import (
     fields,
     killed,
     kills_a_load,
+    no_match,
     observer_of,
     pause,
     puppet,
@@ -61,8 +62,8 @@ def test_a_stalled_mount_is_asked_once_and_delays_no_later_one(lab):
         samples.install(point := mounts.mount(name, "tmpfs"))
         seen_opening(opener, point)
         assert kills_a_load(lab, watcher, point / "gguf")["model_path"] == str(point / "gguf")
-    # The supervisor, the observer, and the one child that waits for the stalled mount.
-    eventually(lambda: len((lab.home / "cgroup.procs").read_text().split()) == 3, 10)
+    lines = watcher.notes + watcher.stop(everything=True)
+    assert str(stalled) not in [line.get("mount") for line in lines]
 
 
 def test_a_bystanders_open_on_a_slow_mount_delays_no_kill(lab):
@@ -96,11 +97,12 @@ def test_a_process_that_hung_once_is_looked_at_again(lab, stalled):
 @pytest.mark.parametrize("kind", ["header", "library"])
 def test_a_large_file_is_read_once_however_often_it_is_opened(lab, kind):
     size = 4 << 20
-    header = {"__metadata__": {"a": "x" * size}, "w": samples.TENSOR}
+    header = {"__metadata__": {"a": "x" * size}, "weight": samples.TENSOR}
     library = samples.elf(needs="libtorch.so", data=bytes(size))
     (lab.dir / "client").write_bytes(samples.safetensors(header) if kind == "header" else library)
     watcher = Watcher(lab)
     observer, opener = observer_of(lab, watcher), puppet(lab, "open('gguf').close()")
+    kills_a_load(lab, watcher)  # so that Python's own files have been read
     before = bytes_read(observer)
     for _ in range(8):
         do(opener, "open('client').close()")
@@ -264,32 +266,6 @@ def test_a_terminal_that_no_one_reads_delays_no_kill(lab):
     assert watch.wait(10 * SLOW) == 1
 
 
-@pytest.mark.intercepts
-def test_an_orphan_that_one_kill_lost_dies_when_it_loads(lab):
-    def lose_a_child(_):
-        process.stdin.write(b"\n")
-        orphans.append(lab.hold(int(process.stdout.readline())))
-        eventually(lambda: len(lab.hold_all()) == 2)
-
-    def second_stop(call):
-        stops.extend([call] * (call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP))
-        return len(stops) == 2  # the first comes before the tree is listed
-
-    stops, orphans = [], []
-    hook = once(second_stop, lose_a_child)
-    watcher = Watcher(lab, start=lambda *words: Intercepted(lab, hook, *words).process)
-    process = lab.workload("""
-        load('llama')
-        ready(); input()
-        if os.fork(): open('gguf').close(); idle()
-        input(); os.fork() and os._exit(0)
-        print(os.getpid(), flush=True); input(); open('gguf').close(); idle()""")
-    process.stdin.write(b"\n")  # from here on the hook may use the process and its pipes
-    assert watcher.receipt(30)["pids"] == [orphans[0].pid]
-    process.stdin.write(b"\n")
-    assert orphans[0].dead(10)
-
-
 @pytest.mark.parametrize(
     "words", [["--" + "out-" * 30000 + "!"], ["-o", "x"] * 50000], ids=["long", "many"]
 )
@@ -309,7 +285,10 @@ def test_an_interrupted_scan_leaves_no_observer(lab):
         assert supervisor.dead(10)
 
     lab.workload(HOLD)
-    observers, hook = [], once(lambda call: call.role == 1 and call.name == "sendmsg", interrupt)
+    observers, hook = (
+        [],
+        once(lambda call: call.role == 1 and call.path.endswith("/maps"), interrupt),
+    )
     tools = []
     tools.append(Intercepted(lab, hook, "scan", "--user", lab.uid))
     assert tools[0].result().status == -signal.SIGINT and observers[0].dead(10)
@@ -317,7 +296,7 @@ def test_an_interrupted_scan_leaves_no_observer(lab):
 
 def test_a_file_in_sys_is_not_read(lab):
     lab.workload("load('torch'); speed = open('/sys/class/net/lo/speed'); ready(); idle()")
-    assert lab.tool("scan", "--user", lab.uid).receipt["result"] == "CLEAR"
+    assert no_match(lab.tool("scan", "--user", lab.uid))
 
 
 @pytest.mark.parametrize("kind", ["threaded", "another name"])

@@ -115,11 +115,14 @@ def test_a_file_that_cannot_be_read_is_no_shelter(lab):
 def test_it_remembers_a_bounded_number_of_models(lab):
     watcher = settled(lab)
     for number in range(256):
-        (lab.dir / str(number)).write_bytes(samples.safetensors())
-    code = "open('gguf').close(); [open(str(n)).close() for n in range({})]"
-    forgotten, remembered = (puppet(lab, code.format(count)) for count in (256, 255))
-    for process in (forgotten, remembered):
-        caught_up(lab, process)  # only one process's opens are followed in order
+        (lab.dir / str(number)).write_bytes(samples.safetensors(data=0))
+        os.truncate(lab.dir / str(number), 1 << 20)
+    forgotten, remembered = (puppet(lab, "open('gguf').close()") for _ in range(2))
+    for process, count in ((forgotten, 256), (remembered, 255)):
+        caught_up(lab, process)
+        for start in range(0, count, 8):  # a long backlog is not followed in order
+            do(process, f"for n in range({start}, min({start} + 8, {count})): open(str(n)).close()")
+            caught_up(lab, process)
     do(forgotten, "load('llama')")
     send(remembered, "load('llama')")
     killed(watcher, remembered, 20)
@@ -128,7 +131,11 @@ def test_it_remembers_a_bounded_number_of_models(lab):
 
 def test_innocents_live(lab):
     watcher = settled(lab)
-    codes = ["open('gguf').read()", "load('torch'); open('gguf')", "load('ollama'); open('gguf')"]
+    codes = [
+        "open('gguf').read()",
+        "load('llama'); open('tensors')",
+        "load('ollama'); open('gguf')",
+    ]
     codes += ["load('ollama'); load('ggml'); open('empty')", "load('llama', 1); open('gguf')"]
     innocents = [lab.workload(f"{code}; ready(); idle()") for code in codes]
     innocents.append(lab.workload(LOAD, uid=lab.uid + 1))
@@ -243,7 +250,7 @@ def test_an_open_that_comes_without_its_pidfd_is_reported(lab):
     watcher = settled(lab)
     observer = observer_of(lab, watcher)
     used = {int(fd) for fd in os.listdir(f"/proc/{observer.pid}/fd")}
-    free = min(set(range(1024)) - used)  # room for one opener's pidfd, and no more
+    free = max(used)  # room for a few openers' pidfds, and no more
     limits = resource.prlimit(observer.pid, resource.RLIMIT_NOFILE)
     with paused(observer):
         resource.prlimit(observer.pid, resource.RLIMIT_NOFILE, (free + 1, limits[1]))

@@ -1,0 +1,95 @@
+"""`run` as the README says to start it: through real sudo, with a terminal of sudo's own."""
+
+import json
+import os
+import shlex
+import subprocess
+
+import pytest
+from lab import SLOW, in_mounts, python
+from terminal import Terminal
+
+REOPEN = "echo out >/dev/stdout && echo err >/dev/stderr && head -1 /dev/stdin"
+
+
+@pytest.fixture
+def login(lab):
+    """Start a script on a terminal as a user who may sudo. In it, `job` is `sudo ... run --`.
+    The account and its rights exist only in a mount namespace of the script's own."""
+    accounts = f"root:x:0:0::/:/bin/sh\ncaller:x:{lab.uid}:{lab.uid}::/:/bin/sh\n"
+    (lab.dir / "passwd").write_text(accounts)
+    (lab.dir / "shadow").write_text("root:*:19000::::::\ncaller:*:19000::::::\n")
+    rules = "Defaults use_pty, !fqdn, !syslog, !pam_session\ncaller ALL=(ALL) NOPASSWD: ALL\n"
+    (lab.dir / "sudoers").write_text(rules)
+    (lab.dir / "sudoers").chmod(0o440)
+    private = in_mounts("for f in passwd shadow sudoers; do mount --bind $f /etc/$f; done")
+    user = ["setpriv", "--reuid", lab.uid, "--regid", lab.uid, "--clear-groups"]
+
+    def login(script, *command):
+        terminal = Terminal(lab)
+        os.fchown(terminal.device, lab.uid, -1)
+        job = shlex.join(["sudo", *map(str, lab.public_tool()), "run", "--quiet", "--", *command])
+        shell = [*private, *user, "bash", "-mc", script.replace("job", job), "bash"]
+        terminal.process = terminal.launch(shell=shell)
+        return terminal
+
+    return login
+
+
+@pytest.mark.needs("sudo")
+def test_the_command_can_reopen_the_terminal(lab, login):
+    terminal = login('job; echo "status $?."', "sh", "-c", REOPEN)
+    assert terminal.read_until("err").split()[-1] == "out"
+    terminal.type("typed\n")
+    terminal.read_until("status 0.")
+
+
+@pytest.mark.needs("sudo")
+def test_in_a_pipeline_it_reads_the_keyboard(lab, login):
+    code = "print('asking', file=sys.stderr, flush=True); print('got', input())"
+    terminal = login('job | tr a-z A-Z; echo "status $?."', *python(code))
+    terminal.read_until("asking")
+    terminal.type("typed\n")
+    assert "GOT TYPED" in terminal.read_until("status 0.")
+
+
+@pytest.mark.needs("sudo")
+@pytest.mark.parametrize("job", ["job", "job | cat"])
+def test_in_the_background_it_takes_no_keystrokes(lab, login, job):
+    code = "print('took', os.read(0, 99), flush=True)"
+    terminal = login(f'{job} & wait $!; read line; echo "shell got $line."', *python(code))
+    terminal.type("mine\n")
+    assert "took b''" in terminal.read_until("shell got mine.")
+    assert terminal.process.wait(30 * SLOW) == 0
+
+
+def test_pipes_are_lent_and_given_back(lab):
+    process = lab.launch("run", "--user", lab.uid, "--", "sh", "-c", REOPEN, stdin=subprocess.PIPE)
+    pipes = [os.dup(pipe.fileno()) for pipe in (process.stdout, process.stderr)]
+    result = lab.result(process, "typed\n")
+    assert result.out == "out\ntyped\n" and result.err.startswith("err\n")
+    for pipe in pipes:
+        assert (os.fstat(pipe).st_uid, os.fstat(pipe).st_mode & 0o777) == (0, 0o600)
+        os.close(pipe)
+
+
+@pytest.mark.parametrize("is_the_caller", [True, False])
+def test_a_terminal_is_lent_only_to_the_sudo_caller_and_given_back(lab, is_the_caller):
+    terminal = Terminal(lab)
+    before = os.fstat(terminal.device)
+    env = {"SUDO_UID": str(lab.uid + (not is_the_caller))}
+    show = ["stat", "-Lc%u", "/dev/stdin"]
+    assert (
+        lab.run("--", *show, stdin=terminal.device, env=env).out == f"{lab.uid * is_the_caller}\n"
+    )
+    assert os.fstat(terminal.device)[:6] == before[:6]
+
+
+@pytest.mark.parametrize("kind", ["file", "fifo", "device"])
+def test_no_other_stream_is_ever_changed(lab, kind):
+    modes = {"file": 0o100600, "fifo": 0o010600, "device": 0o020600}
+    os.mknod(path := lab.dir / "stream", modes[kind], os.stat(os.devnull).st_rdev)
+    with open(path, "rb+", buffering=0) as stream:
+        code = python("print(list(os.fstat(0)[:6]))")
+        seen = lab.run("--", *code, stdin=stream, env={"SUDO_UID": str(lab.uid)}).out
+    assert json.loads(seen) == list(path.stat()[:6]) and path.stat().st_mode == modes[kind]
