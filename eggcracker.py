@@ -4005,7 +4005,9 @@ def _main() -> int:
     if verb == "run":
         return _run_main(options)
     if verb == "watch":
-        return _watch_main(options)
+        # Python keeps this file's syntax tree, half of our memory, until the file's code has ended.
+        sys.excepthook = lambda *_: os._exit(_watch_main(options))
+        raise RuntimeError("watch goes on in sys.excepthook")
     seconds = _PATIENCE
     if verb not in ("kill", "revoke"):  # the others may be cut short, and may wait for a pager
         seconds = -1
