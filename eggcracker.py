@@ -1485,9 +1485,11 @@ def _ask_to_end(host: _Host, cgroup: _Cgroup, number: int) -> None:
     _write(f"{cgroup.path}/cgroup.freeze", 0)  # a failure ends in the kill, which needs no thaw
 
 
-def _join(directories: Iterable[str]) -> None:
-    for directory in directories:
-        _move(0, directory)
+def _make_twin(undo: ExitStack, twin: _Site, child: _Process) -> None:
+    undo.callback(_require_cleared, twin)
+    os.mkdir(twin.directory, 0o755)
+    undo.callback(child.signal, signal.SIGKILL)  # in case it never gets to the owned cgroup
+    _move(child.pid, twin.directory)
 
 
 def _die_of_ctrl_c() -> None:
@@ -1615,17 +1617,16 @@ class _Run:
         with far:
             role = functools.partial(_keep_run, launch, streams, far)
             self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
+        self.child = _Stranger(undo, _hear(self.wire))
         twins = _twins(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
         for twin in twins:
-            undo.callback(_require_cleared, twin)
-            os.mkdir(twin.directory, 0o755)
-        self.cgroup = self.keeper.make_cgroup(limits=_scope_settings(limits))
-        homes = [self.cgroup.directory, *(twin.directory for twin in twins)]
-        self.counter = homes[-1]  # of tasks
+            _make_twin(undo, twin, self.child)
+        self.cgroup = self.keeper.make_cgroup(self.child, limits=_scope_settings(limits))
+        self.counter = twins[0].directory if twins else self.cgroup.directory  # of tasks
         if limits.tasks:
             _limit_tasks(self.counter, limits.tasks)
-        _tell(self.wire, homes)
-        self.child = self.verify(launch.account.pw_uid)
+        self.wire.send(b"moved")
+        self.verify(launch.account.pw_uid)
         self.tun = None if launch.allow or launch.block else _receive_tun(undo, self.wire)
         attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
         self.interrupts = _signalfd(undo, _INTERRUPTS if _IS_COMMAND else ())
@@ -1634,22 +1635,14 @@ class _Run:
         self.ending = _KEEPER_LOST  # until we know better
         self.deathbed = ""  # the cgroup that the command has ended in
 
-    def verify(self, uid: int) -> _Process:
-        """Hold the waiting child, having checked from outside that it is as it should be."""
-
-        def is_as_set_up(pid: int) -> bool:
-            powerless = set(_status(pid, "Uid").split()) == {str(uid)}
-            powerless &= int(_status(pid, "CapPrm"), 16) == 0 and _status(pid, "NoNewPrivs") == "1"
-            return powerless and self.cgroup.members().threads == {pid}
-
-        is_ready = _hear(self.wire) == "ready"
+    def verify(self, uid: int) -> None:
+        """Check from outside that the waiting child is as it should be."""
+        is_ready, pid = _hear(self.wire) == "ready", self.child.pid
+        powers = {*_status(pid, "Uid").split()}, _status(pid, "CapPrm"), _status(pid, "NoNewPrivs")
         members = self.cgroup.members()
-        for pid in members.pids if is_ready else ():
-            child = _hold(self.attempt.undo, pid, is_as_set_up)
-            if child and _parent(pid) == self.keeper.process.pid:
-                self.attempt.count(members)
-                return child
-        raise Refused("the waiting child is not as it was set up; try again", "admission")
+        if not (is_ready and powers == ({str(uid)}, "0" * 16, "1") and members.threads == {pid}):
+            raise Refused("the waiting child is not as it was set up; try again", "admission")
+        self.attempt.count(members)
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
         undo = self.attempt.undo
@@ -1809,13 +1802,11 @@ def _keep_run(
     supervisor: int,
     link: socket.socket,
 ) -> None:
-    """Fork the gate once its cgroup is made. It leads no session or group, as under timeout(1)."""
+    """Fork the gate, which so leads no session or group, as under timeout(1). Then keep it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     fds = [wire.fileno(), link.fileno(), supervisor]
-    command = 0
-    if _readable(fds, -1) == {wire.fileno()}:  # or the supervisor has given up
-        command = _fork(functools.partial(_gate, launch, streams), wire)
+    command = _fork(functools.partial(_gate, launch, streams), wire)
     for fd in streams.values():
         os.close(fd)
     state: Any = (tuple(host), unit, command, *fds)
@@ -1876,9 +1867,9 @@ _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 
 
 def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) -> None:
-    """Enter the run's cgroups, give up every power, and run the command only on hearing "go"."""
+    """Give up every power, and run the command only on hearing "go"."""
     wire.settimeout(60)
-    _join(_hear(wire))
+    _tell(wire, os.getpid())
     try:
         tun = None if launch.allow else _go_offline(launch)
         if os.geteuid() == 0:
@@ -1886,6 +1877,8 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
         _keep_only(0)
     except OSError as error:
         raise Refused(f"cannot confine it: {error}; see --preflight-only", "admission") from None
+    finally:
+        wire.recv(16)  # even on a failure, we must keep our pid until we have been moved by it
     try:
         if launch.cwd:
             os.chdir(launch.cwd)
@@ -3535,7 +3528,7 @@ class _Listener(_Observer):
             if backlog and not is_urgent:
                 is_urgent = len(backlog) > _MOST_OPENS / 4 or bool(reader.runtimes(life.pid))
                 reader.problems.clear()
-            if not is_urgent:
+            if backlog and not is_urgent:
                 time.sleep(min(9 * (time.thread_time() - began), 0.02))
 
     def take_turn(self, reader: _Reader, life: _Life, backlog: OrderedDict[bytes, int]) -> bool:
