@@ -1021,13 +1021,16 @@ def _capture(target: "_Target", journal: "_Journal") -> None:
     attempt = target.attempt
     keeper = _Keeper(attempt, target.host)
     owned = keeper.make_cgroup()
+    door = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
     journal.phase("armed")
     # All is held before the first signal, so that what cannot be held is refused untouched.
     # But no listing spares a cgroup that root has named, or a match that `watch` has stopped.
     if not attempt.acted and (target.is_tree or os.geteuid() != 0):
         target.list_alive()
-    target.stop()
-    target.survey()
+        target.stop()
+    else:
+        target.stop()
+        target.survey()
     moved: set[_Process] = set()
 
     def make_round() -> bool:
@@ -1037,7 +1040,7 @@ def _capture(target: "_Target", journal: "_Journal") -> None:
         # If we die, the keeper kills what was moved. With parents last, a repeat finds the rest.
         for process in reversed(target.held.values()):
             if process not in moved:
-                _bring(process, owned, keeper)
+                _bring(process, door, owned, keeper)
                 moved.add(process)
         return target.survey() and all(map(_is_vacated, target.cgroups))
 
@@ -1046,12 +1049,12 @@ def _capture(target: "_Target", journal: "_Journal") -> None:
     _kill(attempt, keeper, owned, target.held.values(), target.began, target.wake_wrappers)
 
 
-def _bring(process: _Process, owned: _Cgroup, keeper: _Keeper) -> None:
+def _bring(process: _Process, door: int, owned: _Cgroup, keeper: _Keeper) -> None:
     """A move takes a bare pid, so the process is checked before it and after it."""
     with suppress(ProcessLookupError):
         if not process.signal(0):
             return
-        _move(process.pid, owned.path)
+        os.write(door, b"%d" % process.pid)
         if not process.signal(0) and _contains(keeper.host, owned, process.pid):
             keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
             _move(process.pid, _where(keeper.host.mount, _parent(process.pid)))
