@@ -2,16 +2,17 @@
 """Eggcracker: a Linux kill switch that sits outside the workload. MIT licence; see SPEC.md.
 
 Processes are held by pidfd, stopped, and gathered in a cgroup. cgroup.kill is written until the
-kernel says "populated 0". Then the keeper, a child that stands beside the target as a canary, must
+kernel says "populated 0". Then the keeper, a child that stands outside the target as a canary, must
 answer. The receipt holds what was observed: an error is never taken to mean "gone".
 
 Each part uses only those above it, so you can stop reading at a banner. As root, the file
 
 reads     1: /proc, cgroups, /run, accounts, itself and its .git. 4-6: approvals, workloads' files.
-writes    1: a new cgroup, eggcracker-RANDOM.scope. 2: the target's cgroup.kill, and --journal.
-          3: a new network namespace, and the modes of the command's streams. 5: approvals.
-executes  1: busctl, under systemd. 3: the command, without powers, and the running Python.
-signals   1: its own children. 2: the target, and SIGCONT to a su or sudo that stopped with it.
+writes    1: a new cgroup, eggcracker-RANDOM.scope, into which it moves its children and (2) the
+          target. 2: the target's cgroup.kill, --journal, and its own priority. 3: a run's task
+          limit and namespaces, and for its length the modes and owner of its streams. 5: approvals.
+executes  1: busctl, under systemd. 3: the command, with no capabilities, and the running Python.
+signals   1: its own children. 2: the target, and SIGCONT to an ancestor that has stopped with it.
 
 Every signal, move and cgroup.kill is in parts 1 and 2. Preflight and the probe run part 1 alone.
 """
@@ -223,7 +224,7 @@ class _Attempt:
             "DRY_RUN": "would be killed; nothing was touched",
             "REFUSED": "was not touched; nothing is proven",
             "UNPROVEN": "may be alive or have left something behind; nothing is proven",
-        }.get(self.result, proven)
+        }.get(self.result, proven)  # any other result has come from _judge
         return {**self.notes, "result": self.result, "conclusion": f"{self.subject} {conclusion}."}
 
     def fail(self, error: BaseException) -> _Failure:
@@ -427,7 +428,9 @@ class _Process:
     def exited(self) -> bool:
         return bool(_readable([self.fd]))
 
-    is_dead = exited  # after SIGKILL. Part 2 has a second way to tell
+    def is_dead(self) -> bool:
+        """After SIGKILL. _Stranger, in part 2, also allows for a debugger."""
+        return self.exited()
 
 
 def _signal(processes: Iterable[_Process], number: int) -> None:
@@ -484,6 +487,7 @@ def _spawn(undo: ExitStack, role: _Role, *fds: int) -> tuple[_Process, socket.so
     undo.enter_context(link).settimeout(_PATIENCE)
     with far:
         pid = _fork(detached, far)
+    # Until it is reaped, or waitpid says -1 because a host program has reaped it.
     undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
     undo.callback(link.close)  # a hang-up ends even a child that we fail to hold
     process = _Process(undo, pid)
@@ -550,6 +554,7 @@ class _Cgroup:
         folders = list(_within(_PATIENCE, _walk(self.path)))
         threads = _listed(folders, "cgroup.threads")
         # cgroup.procs keeps a dead main thread where it died, though its process has been moved.
+        # So trust it where the main thread is here too, and find the rest by their threads.
         pids = _listed(folders, "cgroup.procs") & threads
         for thread in _within(_PATIENCE, threads - pids):
             with suppress(ProcessLookupError):
@@ -929,9 +934,11 @@ def _block_signals() -> None:
 
 def _prove_main(words: list[str]) -> None:
     """Exit, if these words ask for preflight or the probe. Anything else is for the last part."""
+    # Beside the flag there may be nothing, or --operator USER, or --operator=USER.
     others = "=".join(word for word in words if word != _PREFLIGHT)
-    operator = re.fullmatch(r"(?s)|--operator=(?!--|-h$)([^=]+)", others)
+    operator = re.fullmatch(r"(?:--operator=(?!--|-h$)([^=]+))?", others)
     if operator and words.count(_PREFLIGHT) == 1:
+        _block_signals()
         os._exit(_report(lambda: preflight(operator[1])))  # no output is buffered
     if words == [_PROBE]:
         _block_signals()
@@ -1012,7 +1019,8 @@ def _kill_in_place(target: "_Target", journal: "_Journal") -> None:
     journal.phase("armed")
     target.stop()
     members = cgroup.members()
-    target.take_from(cgroup, members.pids - members.threads)  # their main threads have exited
+    headless = members.pids - members.threads  # their main threads have exited
+    target.take_from(cgroup, headless)  # so hold them, since cgroup.kill can miss them
     _kill(target.attempt, keeper, cgroup, target.held.values())
 
 
@@ -1024,8 +1032,9 @@ def _capture(target: "_Target", journal: "_Journal") -> None:
     door = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
     journal.phase("armed")
     # All is held before the first signal, so that what cannot be held is refused untouched.
-    # But no listing spares a cgroup that root has named, or a match that `watch` has stopped.
-    if not attempt.acted and (target.is_tree or os.geteuid() != 0):
+    # But root can always kill a cgroup whole, so there a failed listing must not prevent the kill.
+    may_refuse = target.is_tree or os.geteuid() != 0
+    if may_refuse and not attempt.acted:  # `watch` has stopped its match already
         target.list_alive()
         target.stop()
     else:
@@ -1057,7 +1066,8 @@ def _bring(process: _Process, door: int, owned: _Cgroup, keeper: _Keeper) -> Non
         os.write(door, b"%d" % process.pid)
         if not process.signal(0) and _contains(keeper.host, owned, process.pid):
             keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
-            _move(process.pid, _where(keeper.host.mount, _parent(process.pid)))
+            with suppress(OSError):
+                _move(process.pid, _where(keeper.host.mount, _parent(process.pid)))
             raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
 
 
@@ -1089,7 +1099,7 @@ class _Target:
         self.marks: set[bytes] = set()  # of the approved runs among those
         self.runs: list[_Site] = []  # whose keepers are in the tree
         self.above: dict[int, _Stat] = {}  # the members' nearest ancestors, as they were
-        self.is_tree = self.is_still = False
+        self.is_tree = self.found_nothing_new = False
         self.began = 0.0
         attempt.undo.enter_context(_CAPTURE_LOCK)
         _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
@@ -1121,7 +1131,7 @@ class _Target:
         self.attempt.cgroups.append(directory)
 
     def add_run(self, directory: Optional[str]) -> None:
-        """A cgroup that is gone, or only has a run's name, must not spare the tree."""
+        """Skip a cgroup that is gone, or only has a run's name. The tree is killed anyway."""
         with suppress(FileNotFoundError):
             if directory and _read(f"{directory}/cgroup.type") != "threaded\n":
                 self.add_cgroup(directory)
@@ -1134,7 +1144,7 @@ class _Target:
         """Hold those of these processes that are new and belong. Nothing else adds a member."""
         taken = []
         for pid in itertools.filterfalse(self.holds, pids):
-            self.is_still = False
+            self.found_nothing_new = False
             process = _hold(self.attempt.undo, pid, belongs)
             if process is None:
                 continue
@@ -1172,12 +1182,12 @@ class _Target:
 
     def survey(self) -> bool:
         """Take all that can be found now, and say whether the lists showed only members."""
-        self.is_still = True
+        self.found_nothing_new = True
         now = _ticks()
         sessions = functools.cache(_sessions)  # few trees need all of /proc to be read
 
         def is_the_child(pid: int) -> bool:
-            """Older than the listing, it is the one that was listed, even if orphaned since."""
+            """If it began before the listing, the pid was not reused, whoever its parent is now."""
             entry = _stat(pid)
             return entry.started < now or self.holds(entry.parent)
 
@@ -1194,7 +1204,7 @@ class _Target:
                     queue += self.take(session, lambda pid: self.holds(os.getsid(pid)))
         for cgroup in self.cgroups:
             self.take_from(cgroup, cgroup.members().pids)
-        return self.is_still
+        return self.found_nothing_new
 
     def list_alive(self) -> _Members:
         self.survey()
@@ -1311,7 +1321,7 @@ def _parent(pid: int) -> int:
 
 
 def _ancestors(pid: int) -> Iterator[int]:
-    """Nearest first, as far as they last."""
+    """Nearest first, as far as they last. The last is 0, which stands for none in sight."""
     with suppress(ProcessLookupError):
         while pid:
             pid = _parent(pid)
@@ -1363,7 +1373,7 @@ def _live_thread(pid: int) -> int:
 
 
 def _where(mount: str, pid: int) -> str:
-    """The directory of a process's cgroup. One that is too long to name is in no other."""
+    """The directory of a process's cgroup. If its name is too long to read, the root's."""
     try:
         return mount + _cgroup_of(_live_thread(pid))
     except OSError as error:
@@ -1469,7 +1479,7 @@ def _hurry(undo: ExitStack) -> None:
 
 
 if sys.argv[1:2] == ["kill"] and "--dry-run" not in sys.argv:
-    _hurry(ExitStack())  # on an overloaded machine, the imports below would take seconds
+    _hurry(ExitStack())  # never undone. On an overloaded machine the imports below take seconds
 
 # ---- The other signals and moves, which `run` needs ----
 
@@ -1515,7 +1525,7 @@ _STATE_DIR = "/etc/eggcracker"
 
 
 class _Words(Protocol):
-    """A list or a tuple. A string is not one, since it can contain only strings."""
+    """A list or a tuple. Type checkers reject a str here, since its `in` takes only a str."""
 
     def __iter__(self) -> Iterator[_Path]: ...
     def __contains__(self, word: object) -> bool: ...
@@ -1594,7 +1604,7 @@ class _Ending(NamedTuple):
 _OVER = _Ending("exit", 0)
 _DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
 _CANCELLED = _Ending("operator", _KILLED, signal.SIGTERM)
-_TAKEN = _Ending("operator", _KILLED)  # another eggcracker has moved it out, and killed it
+_KILLED_ELSEWHERE = _Ending("operator", _KILLED)  # another eggcracker has moved it out to kill it
 _TRIPPED = _Ending("network", _KILLED)
 _KEEPER_LOST = _Ending(None, 125)  # the canary will tell
 
@@ -1636,7 +1646,7 @@ class _Run:
         self.alarms = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
         self.deaf_until = 0.0
         self.ending = _KEEPER_LOST  # until we know better
-        self.deathbed = ""  # the cgroup that the command has ended in
+        self.exit_cgroup = ""  # the cgroup that the command has ended in
 
     def verify(self, uid: int) -> None:
         """Check from outside that the waiting child is as it should be."""
@@ -1663,8 +1673,11 @@ class _Run:
             self.release(_timer(undo, self.limits.timeout or 0))
         if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
             self.end_as(_TRIPPED)
-        if self.ending is _TAKEN and not _wait(lambda: _is_gone(self.deathbed)):
-            raise Unproven("it was moved out and may live; look where it went", "survivors")
+        if _readable([self.wire.fileno()]):  # the keeper tells of a death before it answers a ping
+            _, self.exit_cgroup = _hear(self.wire)
+        place = self.exit_cgroup or _where(self.keeper.host.mount, self.child.pid)  # if traced
+        if not place.startswith(self.cgroup.directory) and not _wait(lambda: _is_gone(place)):
+            raise Unproven(f"it ended in {place}; look there for what it left", "survivors")
         if self.limits.tasks:
             denials = _read(f"{self.counter}/pids.events").split()[1]
             self.attempt.note(tasks_limit_hit=denials != "0")
@@ -1694,13 +1707,13 @@ class _Run:
         first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _LONGEST)
         self.end_as(first)
         if first is _OVER:
-            status, self.deathbed = _hear(self.wire)
+            status, self.exit_cgroup = _hear(self.wire)
             _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
             last = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
-            if last not in (_OVER, _DEADLINE):
+            if last not in (_OVER, _DEADLINE):  # the end of either time limit keeps the status
                 self.end_as(last)
-            elif status == _KILLED and not self.deathbed.startswith(self.cgroup.directory):
-                self.end_as(_TAKEN)
+            elif status == _KILLED and not self.exit_cgroup.startswith(self.cgroup.directory):
+                self.end_as(_KILLED_ELSEWHERE)
             else:
                 self.end_as(_Ending("exit", status))
         if grace and self.ending.warning:
@@ -1752,7 +1765,7 @@ class _Run:
         self.attempt.note(trigger=ending.trigger)
 
 
-_interrupts_taken: list[tuple[int, int]] = []  # each one's number and si_code
+_interrupts_taken: list[tuple[int, int]] = []  # number and si_code, by which part 8 tells a Ctrl-C
 
 
 def _take_interrupt() -> Optional[int]:
@@ -1822,9 +1835,11 @@ def _keep_run(
 
 
 def _start_afresh(state: tuple[Any, ...], fds: Iterable[int]) -> None:
-    """Go on in a new Python, if we are running in one and a trial shows that it starts."""
+    """Go on in a new Python, if we are running in one and a trial shows that it starts.
+    One that another user owns may have been edited by the workload."""
     python = os.readlink("/proc/self/exe")
-    if re.fullmatch(r"python[\d.]*", os.path.basename(python)):
+    is_ours = os.stat(python).st_uid in (0, os.geteuid())
+    if is_ours and re.fullmatch(r"python[\d.]*", os.path.basename(python)):
         with open(_libc("memfd_create", b"keeper", 0), "wb", buffering=0) as file:
             marshal.dump((_THIS_CODE, state), file)
             argv = [python, "-I", "-S", "-c", _AFRESH, f"/proc/self/fd/{file.fileno()}"]
@@ -1836,14 +1851,15 @@ def _start_afresh(state: tuple[Any, ...], fds: Iterable[int]) -> None:
 
 def _reap_and_keep(facts: Any, unit: str, command: int, *fds: int) -> None:
     """The supervisor's one ping comes after the kill, so until then there is only reaping to do."""
-    host, supervisor = _Host(*facts), fds[2]
-    wire, link = (socket.socket(fileno=fd) for fd in fds[:2])
+    host, (wire_fd, link_fd, supervisor) = _Host(*facts), fds
+    wire, link = socket.socket(fileno=wire_fd), socket.socket(fileno=link_fd)
+    reap = functools.partial(_reap_until, [link_fd, supervisor], host, command, wire)
     with suppress(OSError):
-        _reap_until(fds[1:], host, command, wire)
+        reap()
     _keep(host, unit, supervisor, link)
     for twin in _twins(os.getpid(), unit):
         _require_cleared(twin)
-    _reap_until(fds[1:], host, command, wire)  # the killed, which no init may be there to reap
+    reap()  # one last pass, for the killed, which no init may be there to reap
 
 
 def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.socket) -> set[int]:
@@ -2030,7 +2046,7 @@ def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> 
     if tasks is not None:
         if not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
             raise Refused(f"{tasks!r} is no limit on tasks; give a number like 200", "bad_value")
-        _require_nproc_room(tasks)
+        _require_nproc_room(tasks)  # before a journal is used up, and again before the release
     return _Limits(tasks, _seconds(timeout or None), _seconds(grace))
 
 
@@ -2095,6 +2111,7 @@ def _require_nproc_room(tasks: int) -> None:
 # ---- The streams, and the terminal ----
 
 _TO_STDOUT, _DEVNULL = -2, -3  # subprocess.STDOUT and subprocess.DEVNULL
+_LOCAL_MODES = 3  # c_lflag, in what tcgetattr returns
 
 
 def _require_open(**given: Any) -> None:
@@ -2112,7 +2129,7 @@ def _lend_streams(undo: ExitStack, given: Iterable[_Stream], uid: int) -> dict[i
     """The descriptors that are to be the command's 0 to 2. `undo` leaves them as they were."""
     streams: dict[int, int] = {}
     for number, stream in enumerate(given):
-        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):  # it is closed, as exec sees it
+        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):  # closed, or close-on-exec
             continue
         if stream == _DEVNULL:
             stream = _open(undo, os.devnull, os.O_RDWR)
@@ -2142,16 +2159,17 @@ def _in_background(fd: int) -> bool:
 
 
 def _stand_in(undo: ExitStack, number: int, fd: int) -> int:
-    """Job control does not reach another session, so in the background the command gets no way to
-    read. But in a pipeline, sudo leaves us in the background of a terminal of its own until we
-    read, which it cannot see the command do. There the keyboard is sudo's own standard input."""
+    """Job control does not reach another session, so in the background the command gets streams
+    that cannot read the keyboard."""
     monitor = os.getsid(0)
     with suppress(OSError):
+        # In a pipeline we only seem to be in the background: sudo has given us a terminal of its
+        # own, and holds on to it until we read. It cannot see the command do so.
         if os.tcgetpgrp(fd) == monitor and _proc(monitor, "comm").startswith("sudo"):
             if number != _STDIN:
                 return fd
             sudo = _parent(monitor)
-            if _stat(sudo).group == _stat(sudo).foreground:
+            if _stat(sudo).group == _stat(sudo).foreground:  # so its standard input is the keyboard
                 return _open(undo, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
     return _open(undo, os.devnull) if number == _STDIN else _open(undo, "/dev/tty", os.O_WRONLY)
 
@@ -2171,8 +2189,10 @@ def _let_reopen(undo: ExitStack, fd: int, uid: int) -> None:
 
 
 def _restore_modes(fd: int, modes: list[Any]) -> None:
+    """A terminal that we found raw is another's to restore, as that of `less` in our pipeline."""
     with suppress(termios.error):  # the terminal has hung up
-        if not _in_background(fd) and termios.tcgetattr(fd) != modes:
+        was_raw = not modes[_LOCAL_MODES] & termios.ICANON
+        if not (was_raw or _in_background(fd)) and termios.tcgetattr(fd) != modes:
             termios.tcsetattr(fd, termios.TCSANOW, modes)
 
 

@@ -30,6 +30,7 @@ def host(lab):
     """All that the examples take for granted."""
     subprocess.run(["make", "-s", "install"], cwd=ROOT, check=True)
     lab.undo.callback(subprocess.run, ["make", "-s", "uninstall"], cwd=ROOT, check=True)
+    lab.undo.callback(Path("/usr/bin/eggcracker").unlink, missing_ok=True)  # as the README installs
     for user in ("alice", "svc", "build"):
         subprocess.run(["useradd", user], check=True)
         lab.undo.callback(subprocess.run, ["userdel", user], check=True)

@@ -363,8 +363,8 @@ def test_einval_for_a_living_child_is_not_gone(lab):
 def test_a_cgroup_that_cannot_be_looked_for_is_not_cleaned_up(lab):
     def hook(call):
         struck.append(call.is_write("cgroup.kill"))
-        looks = call.name in ("rmdir", "stat", "newfstatat") and call.path.endswith(".scope")
-        return any(struck) and looks and errno.EIO
+        looks = call.name in ("rmdir", "stat") or (call.name == "newfstatat" and not call.args[3])
+        return any(struck) and looks and call.path.endswith(".scope") and errno.EIO
 
     struck, process = [], lab.workload(IDLE)
     receipt = kill_under(lab, hook, "--pid", process.pid).failed(1, "system_error")

@@ -231,3 +231,18 @@ def test_eight_runs_at_once_with_one_cancelled(lab):
             assert_proven(receipt, "EXITED")
             assert found == ("exit", number, f"begun {number}\ndone {number}\n")
     assert len(receipts) == 8 and lab.tidy()
+
+
+def test_root_does_not_start_again_a_python_that_the_jobs_user_owns(lab):
+    python = shutil.copy(os.path.realpath(PYTHON), lab.dir / "python3")
+    os.chown(python, lab.uid, 0)
+    process, keeper = waiting_host(lab, python=python)
+    before = Path(f"/proc/{keeper.pid}/cmdline").read_bytes()
+    time.sleep(1.5)
+    assert Path(f"/proc/{keeper.pid}/cmdline").read_bytes() == before
+    assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
+
+
+def test_a_host_that_ignores_sigchld_gets_the_status(lab):
+    code = "signal.signal(signal.SIGCHLD, signal.SIG_IGN); answer(run(['sh', '-c', 'exit 3']))"
+    assert embed(lab, code)["exit_status"] == 3

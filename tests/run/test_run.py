@@ -203,6 +203,20 @@ def test_an_operator_kills_its_cgroup(lab):
     assert all(each.dead() for each in process.tree) and lab.tidy()
 
 
+@pytest.mark.parametrize("ending", ["exit", "signal"])
+def test_a_command_that_has_left_its_cgroup_is_no_success(lab, ending):
+    """As `systemd-run --user --scope` has itself moved, and then starts the work."""
+    code = "ready(); input(); os.fork() or (os.closerange(0, 3), idle()); ready(); input()"
+    process = lab.running(code, stdin=subprocess.PIPE)
+    (lab.work / "cgroup.procs").write_text(str(process.tree[0].pid))
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "ready\n"
+    process.terminate() if ending == "signal" else print(file=process.stdin, flush=True)
+    process.wait(60)
+    assert str(lab.work) in lab.result(process).failed(125, "survivors")["reason"]
+    assert process.tree[0].dead() and len(lab.hold_all()) == 1
+
+
 def test_the_keeper_cleans_up_after_a_killed_supervisor(lab):
     process = lab.running(DAEMON, "--tasks", 9, start_new_session=True)
     os.killpg(process.pid, signal.SIGKILL)

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import termios
+import tty
 
 import pytest
 from intercept import Intercepted
@@ -62,6 +63,17 @@ def test_the_terminal_is_given_back_as_it_was(lab, terminal, ending):
     end()
     assert process.wait(30 * SLOW) == status
     assert terminal.modes() == found and os.get_blocking(terminal.device)
+
+
+def test_a_terminal_that_was_found_raw_is_left_to_its_owner(lab, terminal):
+    """In `run job | less`, the pager has it raw when the run begins, and may quit first."""
+    cooked = terminal.modes()
+    tty.setcbreak(terminal.device)
+    process = terminal.launch(*run(lab, IDLE))
+    terminal.read_until("ready")
+    termios.tcsetattr(terminal.device, termios.TCSANOW, cooked)
+    process.terminate()
+    assert process.wait(30 * SLOW) == 143 and terminal.modes() == cooked
 
 
 def test_pipes_get_their_blocking_flags_back(lab):
