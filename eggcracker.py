@@ -3002,8 +3002,9 @@ class _Crew:
     """Runs each job in a thread of its own, so that a slow one delays no other. If a read hangs,
     the job starts again without that read."""
 
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, on_trouble: Callable[[int, str], None]) -> None:
         self.link = link
+        self.on_trouble = on_trouble
         self.lock = threading.RLock()  # over both tables
         self.running: dict[_Job, _Reader] = {}
         self.hung: dict[_Reader, str] = {}  # and in what
@@ -3040,14 +3041,10 @@ class _Crew:
                     self.hung[self.running.pop(job)] = what
                     self.submit(*job)
                     if what:
-                        self.complain(reader.pid, "reading it hangs")
+                        self.on_trouble(reader.pid, "reading it hangs")
             if len(self.hung) > _MOST_HUNG:
                 raise Unproven("too many reads hang; look for a dead mount")
             return not self.running
-
-    def complain(self, pid: int, reason: str) -> None:
-        if not _is_spent(pid):
-            _tell(self.link, ["uninspected", {"pid": pid, "reason": reason}])
 
 
 # ---- Looks: is this process a match, and is it approved? ----
@@ -3119,7 +3116,7 @@ class _Observer(_Crew):
     """Looks at processes, and tells the supervisor what it finds."""
 
     def __init__(self, link: socket.socket, uids: set[int]) -> None:
-        super().__init__(link)
+        super().__init__(link, self.look_again)
         self.uids = uids
         self.asking = threading.Lock()
         self.hashes: dict[str, Any] = {}  # a digest, or until then the time of the last progress
@@ -3127,6 +3124,15 @@ class _Observer(_Crew):
 
     def in_scope(self, pid: int) -> bool:
         return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
+
+    def complain(self, pid: int, reason: str) -> None:
+        if not _is_spent(pid):
+            _tell(self.link, ["uninspected", {"pid": pid, "reason": reason}])
+
+    def look_again(self, pid: int, reason: str) -> None:
+        """One read has failed or hangs, and the rest may still show a match."""
+        self.complain(pid, reason)
+        self.submit(self.follow, (pid, 0))
 
     def sweep(self, reader: "_Reader", pids: Iterator[int]) -> None:
         """A job. Most processes have no runtime, and need no full look to show it."""
@@ -3593,8 +3599,7 @@ class _Listener(_Observer):
 
     def report_problems(self, reader: _Reader) -> None:
         if reader.problems:
-            self.complain(reader.pid, reader.problems[0])
-            self.submit(self.follow, (reader.pid, 0))
+            self.look_again(reader.pid, reader.problems[0])
             reader.problems.clear()
 
     def read_opened(self, reader: _Reader, life: _Life, mask: int, fd: int) -> None:

@@ -24,6 +24,7 @@ from puppets import (
     observer_of,
     pause,
     puppet,
+    scan,
     seen_opening,
     send,
     spared,
@@ -78,6 +79,11 @@ def test_a_stalled_argument_is_no_shelter(lab):
     model, watcher = Mounts(lab).fuse().model, Watcher(lab)
     process = lab.workload(DOOMED, model)
     assert killed(watcher, process)["model_path"] == str(lab.dir / "gguf")
+
+
+def test_a_stalled_argument_hides_no_match_from_a_scan(lab):
+    process = lab.workload(HOLD, Mounts(lab).fuse().model)
+    assert [match["pid"] for match in scan(lab).receipt["matches"]] == [process.pid]
 
 
 @pytest.mark.parametrize("stalled", ["gguf", "empty"])
