@@ -1470,8 +1470,8 @@ def _lift_descriptor_limit(undo: ExitStack) -> None:
 def _hurry(undo: ExitStack) -> None:
     """As root's command, get ahead of ordinary processes if allowed. No child inherits it.
     Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
-    is_unlimited = resource.getrlimit(resource.RLIMIT_RTTIME)[1] == resource.RLIM_INFINITY
     with suppress(OSError):
+        is_unlimited = resource.getrlimit(resource.RLIMIT_RTTIME)[1] == resource.RLIM_INFINITY
         is_ordinary = os.sched_getparam(0).sched_priority == 0
         if _IS_COMMAND and os.geteuid() == 0 and is_unlimited and is_ordinary:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
@@ -3551,7 +3551,10 @@ class _Listener(_Observer):
         reader.pid, backlog, is_urgent = life.pid, self.opened[life].backlog, False
         while backlog:
             began = time.thread_time()
-            if not reader.attempt(f"{life}", self.take_turn, reader, life, backlog):
+            lives = reader.attempt(f"{life}", self.take_turn, reader, life, backlog)
+            if lives is None:
+                reader.problems.append("its opens could not be followed")
+            if not lives:
                 backlog.clear()
             self.report_problems(reader)
             if backlog and not is_urgent:
@@ -3576,9 +3579,12 @@ class _Listener(_Observer):
 
     def anchors(self, undo: ExitStack, fsid: bytes) -> list[int]:
         """A descriptor on each mount of a filesystem, through which to open its handles."""
-        points = self.points.get(int.from_bytes(fsid, sys.byteorder), ())
-        usable = [point for point in points if os.path.isdir(point) or os.path.isfile(point)]
-        return [_open(undo, point, os.O_NONBLOCK) for point in usable]
+        found = []
+        for point in self.points.get(int.from_bytes(fsid, sys.byteorder), ()):
+            with suppress(FileNotFoundError):
+                if stat.S_IFMT(os.stat(point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
+                    found.append(_open(undo, point, os.O_NONBLOCK))
+        return found
 
     def read_descriptors(self, reader: _Reader, group: int) -> None:
         """A job. One event at a time, since the kernel's open of each can be slow."""
