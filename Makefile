@@ -58,9 +58,9 @@ GUEST = TIMEOUT=3600 tests/tools/vm.sh run $(CACHE)/vm .
 test-vm: $(IMAGE)
 	$(GUEST) "CI=$(CI) make test ARGS=\"$(ARGS)\""
 
-# Only what needs systemd or an old kernel.
+# Only what needs systemd or an old kernel. Debian 11's pytest ignores `pythonpath`.
 test-guest: $(IMAGE)
-	$(GUEST) "CI=$(CI) python3 -B -m pytest -m 'systemd or old_kernel' $(ARGS)"
+	$(GUEST) "CI=$(CI) $(TOOLS) python3 -B -m pytest -m 'systemd or old_kernel' $(ARGS)"
 
 test-hosts:
 	$(MAKE) test-guest ARGS='-rP -k every_host' DEBIAN=11 KERNEL=6.1
