@@ -1501,7 +1501,7 @@ def _ask_to_end(host: _Host, cgroup: _Cgroup, number: int) -> None:
 def _make_twin(undo: ExitStack, twin: _Site, child: _Process) -> None:
     undo.callback(_require_cleared, twin)
     os.mkdir(twin.directory, 0o755)
-    undo.callback(child.signal, signal.SIGKILL)  # in case it never gets to the owned cgroup
+    undo.callback(child.signal, signal.SIGKILL)  # which comes first, if the run is refused
     _move(child.pid, twin.directory)
 
 
@@ -1631,10 +1631,10 @@ class _Run:
             role = functools.partial(_keep_run, launch, streams, far)
             self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
         self.child = _Stranger(undo, _hear(self.wire))
-        twins = _twins(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
-        for twin in twins:
-            _make_twin(undo, twin, self.child)
         self.cgroup = self.keeper.make_cgroup(self.child, limits=_scope_settings(limits))
+        twins = _twins(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
+        for twin in twins:  # only now, since systemd moves a scope's processes in v1 too
+            _make_twin(undo, twin, self.child)
         self.counter = twins[0].directory if twins else self.cgroup.directory  # of tasks
         if limits.tasks:
             _limit_tasks(self.counter, limits.tasks)
