@@ -11,8 +11,8 @@ TOOLS := PYTHONPATH=tests/support
 	test-mutants lint bench bench-vm qualify qualify-vm cut install uninstall
 
 # The folders run side by side, but not under systemd: there a test cannot tell whose a scope is.
-FOLDERS := $(addprefix tests/,watch run kill approvals library probe)
-JOBS ?= $(if $(wildcard /run/systemd/system),1,6)
+FOLDERS := $(addprefix tests/,revoke watch run kill approvals library probe)
+JOBS ?= $(if $(wildcard /run/systemd/system),1,7)
 .PHONY: $(FOLDERS)
 
 test: need-pytest

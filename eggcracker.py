@@ -877,9 +877,10 @@ def _busctl() -> Optional[str]:
 def _hierarchy(kind: str, option: str = "") -> Optional[str]:
     """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
     row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
-    for point in re.findall(row, _read("/proc/self/mountinfo")):
+    for field in re.findall(row, _read("/proc/self/mountinfo")):
+        point: str = field.replace(r"\040", " ")
         if not _is_gone(f"{point}/cgroup.procs"):
-            return str(point)
+            return point
     return None
 
 

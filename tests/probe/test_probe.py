@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from intercept import Intercepted, once
-from lab import PROBE, ROOT, SCRIPT, SYSTEMD, TOOL, require, state
+from lab import PROBE, ROOT, SCRIPT, SYSTEMD, TOOL, in_mounts, mount_point, require, state
 from terminal import Terminal
 
 KEYS = """schema mode time source_sha256 source_commit trigger target_processes authority result
@@ -89,3 +89,11 @@ def test_the_commit_is_named_only_in_this_projects_checkout(lab):
     for step in (["status"], ["pack-refs", "--all"], ["checkout", "-q", "--detach"]):
         git(*step)
         assert commit() == git("rev-parse", "HEAD")
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["optional fields", "none"])
+def test_cgroup2_mounted_at_an_odd_place(lab, shared):
+    """mountinfo escapes the space, and has a field more for a shared mount."""
+    (lab.dir / "c - g").mkdir()
+    script = f"mount --bind {mount_point()} 'c - g' && umount -l {mount_point()}"
+    lab.tool(PROBE, prefix=in_mounts(script + " && mount --make-shared 'c - g'" * shared)).proven()
