@@ -579,10 +579,10 @@ def _listed(folders: Iterable[str], file: str) -> set[int]:
     return found
 
 
-def _walk(top: str) -> Iterator[str]:
+def _walk(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
     """A cgroup and those below it, shallowest first. A path longer than PATH_MAX is an error."""
     folders = [top]
-    for folder in folders:
+    for folder in filter(wanted, folders):
         yield folder
         with suppress(FileNotFoundError), os.scandir(folder) as entries:
             folders += [entry.path for entry in entries if entry.is_dir()]
@@ -2596,6 +2596,7 @@ class _Elf:
 _OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
 _MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
 _LARGEST_RECORD = 4 * _MIB
+_PATH_MAX = 4096
 
 
 class _Permit(NamedTuple):
@@ -2689,7 +2690,8 @@ class _Approvals:
 
         runs, kills, doubts = [], [], []
         try:
-            for directory in _walk(mount):
+            # We make cgroups by path, so none of ours has one that is too long to use.
+            for directory in _walk(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
                 if directory.endswith("/target") and any(map(is_ours, _read_marks(directory))):
                     runs.append(directory)
         except OSError as error:

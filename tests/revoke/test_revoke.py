@@ -1,6 +1,7 @@
 """`revoke` says REVOKED only when no run of that approval is alive, or can still begin."""
 
 import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -201,3 +202,14 @@ def test_the_state_folder_under_another_name_is_the_same(lab, how):
     receipt = lab.tool("revoke", "chat", "--state-dir", "other", prefix=prefix).receipt
     assert (receipt["result"], len(receipt["kills"])) == ("REVOKED", 1)
     assert process.held.dead() and lab.result(process).status == 137
+
+
+def test_someone_elses_cgroup_with_too_long_a_name_is_no_doubt(lab):
+    process, folder, name = serve(lab), os.open(lab.cgroup / "aside", os.O_DIRECTORY), "d" * 200
+    lab.undo.callback(os.close, folder)
+    for _ in range(25):
+        os.mkdir(name, dir_fd=folder)
+        lab.undo.callback(os.rmdir, name, dir_fd=folder)
+        folder = os.open(name, os.O_DIRECTORY, dir_fd=folder)
+        lab.undo.callback(os.close, folder)
+    revoked(lab, process)
