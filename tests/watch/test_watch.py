@@ -50,7 +50,7 @@ def test_a_model_that_is_open_for_an_instant(lab):
     assert (receipt["mode"], receipt["trigger"]) == ("watch", "unapproved")
     assert (receipt["profile"], receipt["target_processes"]) == ("content.gguf-llama", 2)
     assert receipt["evidence"]["model_path"] == str(lab.dir / "gguf")
-    assert not threads_in(lab.work) and watcher.stop() == [] and lab.tidy()
+    assert not threads_in(lab.work) and watcher.stop() == [] and eventually(lab.tidy)
 
 
 def test_a_model_that_is_closed_before_the_runtime_is_mapped(lab):
