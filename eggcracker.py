@@ -3043,8 +3043,7 @@ class _Crew:
                 if time.monotonic() - since > _HANG_SECONDS:
                     self.hung[self.running.pop(job)] = what
                     self.submit(*job)
-                    if what:
-                        self.on_trouble(reader.pid, "reading it hangs")
+                    self.on_trouble(reader.pid, what and "reading it hangs")  # or it is hashing
             if len(self.hung) > _MOST_HUNG:
                 raise Unproven("too many reads hang; look for a dead mount")
             return not self.running
@@ -3133,8 +3132,9 @@ class _Observer(_Crew):
             _tell(self.link, ["uninspected", {"pid": pid, "reason": reason}])
 
     def look_again(self, pid: int, reason: str) -> None:
-        """One read has failed or hangs, and the rest may still show a match."""
-        self.complain(pid, reason)
+        """One read has failed or takes long, so the job that met it gives no verdict in time."""
+        if reason:
+            self.complain(pid, reason)
         self.submit(self.follow, (pid, 0))
 
     def sweep(self, reader: "_Reader", pids: Iterator[int]) -> None:

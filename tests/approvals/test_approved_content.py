@@ -162,6 +162,14 @@ def test_the_hash_of_one_model_delays_no_other_kill(lab):
     assert evidence["model_path"] == str(lab.dir / "gguf2")
 
 
+def test_a_scan_is_not_clear_while_a_hash_is_unfinished(lab):
+    os.truncate(lab.dir / "gguf", 4096)
+    copy = Mounts(lab).fuse("--file", "gguf", "--stall", "long-reads").model
+    do(process := serve(lab), f"m = open('{copy}')")
+    uninspected = scan(lab).failed(1, "uninspected")["uninspected"]
+    assert [each["pid"] for each in uninspected] == [process.held.pid]
+
+
 @pytest.mark.parametrize("online", [False, True])
 def test_a_launch_with_no_command_takes_all_from_the_record(lab, online):
     command = ["sh", "-c", 'echo "$(id -u) $A $(readlink /proc/self/ns/net)"']
