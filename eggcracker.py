@@ -874,11 +874,14 @@ def _busctl() -> Optional[str]:
     return shutil.which("busctl", path=f"{_PATH}:/run/current-system/sw/bin")  # the last is NixOS's
 
 
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
 def _hierarchy(kind: str, option: str = "") -> Optional[str]:
     """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
     row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
-    for field in re.findall(row, _read("/proc/self/mountinfo")):
-        point: str = field.replace(r"\040", " ")
+    for point in map(_unescape, re.findall(row, _read("/proc/self/mountinfo"))):
         if not _is_gone(f"{point}/cgroup.procs"):
             return point
     return None
@@ -998,7 +1001,8 @@ def _carry_out(target: "_Target", kill: Any, dry_run: bool, path: Optional[_Path
         if kill is _kill_in_place:
             members = target.cgroups[0].members()
         else:
-            members = target.list_alive()
+            pids = target.list_alive()
+            members = _Members(pids, {thread for pid in pids for thread in _threads(pid)})
             attempt.cgroups.append(target.home)
         attempt.count(members)
         attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
@@ -1207,12 +1211,12 @@ class _Target:
             self.take_from(cgroup, cgroup.members().pids)
         return self.found_nothing_new
 
-    def list_alive(self) -> _Members:
+    def list_alive(self) -> set[int]:
         self.survey()
         pids = {pid for pid, process in self.held.items() if not process.exited()}
         if self.is_tree and not pids:
             raise Refused("the target has just ended; look for its orphans", "no_such_process")
-        return _Members(pids, {thread for pid in pids for thread in _threads(pid)})
+        return pids
 
     def stop(self) -> None:
         """The point of no return. From here on, each member is stopped as it is taken."""
@@ -3711,10 +3715,6 @@ def _mounts() -> list[_Mount]:
         topmost[mount.point] = mount
     real = [mount for mount in topmost.values() if mount.kind not in _PSEUDO]
     return sorted(real, key=lambda mount: mount.root != "/")
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
 def _marked_devices(groups: Iterable[int]) -> set[str]:
