@@ -11,7 +11,7 @@ reads     1: /proc, cgroups, /run, accounts, itself and its .git. 4-6: approvals
 writes    1: a new cgroup, eggcracker-RANDOM.scope, into which it moves its children and (2) the
           target. 2: the target's cgroup.kill, --journal, and its own priority. 3: a run's task
           limit and namespaces, and for its length the modes and owner of its streams. 5: approvals.
-executes  1: busctl, under systemd. 3: the command, with no capabilities, and the running Python.
+executes  1: busctl, under systemd. 3: the command, with no capabilities.
 signals   1: its own children. 2: the target, and SIGCONT to an ancestor that has stopped with it.
 
 Every signal, move and cgroup.kill is in parts 1 and 2. Preflight and the probe run part 1 alone.
@@ -312,9 +312,10 @@ def _way_out(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
 def _source() -> _Json:
     digest = None
     with suppress(FileNotFoundError):  # it was piped into Python
-        try:
-            source = globals()["__loader__"].get_data(__file__)  # which may be in a zip
-        except AttributeError:  # runpy gives it no loader
+        loader = __spec__ and __spec__.loader
+        if loader and hasattr(loader, "get_data"):  # It was imported, perhaps from a zip archive.
+            source = loader.get_data(__file__)
+        else:
             source = os.fsencode(_read(__file__))
         digest = hashlib.sha256(source).hexdigest()
     return {"source_sha256": digest, "source_commit": _commit(os.path.dirname(__file__) or ".")}
@@ -1007,7 +1008,6 @@ def _carry_out(target: "_Target", kill: Any, dry_run: bool, path: Optional[_Path
         attempt.count(members)
         attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
         return
-    _hurry(attempt.undo)
     try:
         kill(target, journal)
     except BaseException:
@@ -1473,18 +1473,15 @@ def _lift_descriptor_limit(undo: ExitStack) -> None:
 
 
 def _hurry(undo: ExitStack) -> None:
-    """As root's command, get ahead of ordinary processes if allowed. No child inherits it.
+    """As root, get ahead of ordinary processes if allowed. No child inherits it.
     Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
     with suppress(OSError):
         is_unlimited = resource.getrlimit(resource.RLIMIT_RTTIME)[1] == resource.RLIM_INFINITY
         is_ordinary = os.sched_getparam(0).sched_priority == 0
-        if _IS_COMMAND and os.geteuid() == 0 and is_unlimited and is_ordinary:
+        if os.geteuid() == 0 and is_unlimited and is_ordinary:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
             undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
 
-
-if sys.argv[1:2] == ["kill"] and "--dry-run" not in sys.argv:
-    _hurry(ExitStack())  # never undone. On an overloaded machine the imports below take seconds
 
 # ---- The other signals and moves, which `run` needs ----
 
@@ -1520,7 +1517,6 @@ def _die_of_ctrl_c() -> None:
 # ==== 3 Run: the admission gate, the offline boundary, and supervision ============================
 
 import fcntl
-import marshal
 import struct
 import termios
 from typing import NoReturn, Protocol
@@ -1572,15 +1568,15 @@ def run(
         limits = _plan_limits(tasks, timeout, grace)
         attempt.note(tasks_limit=tasks, tasks_limit_hit=None)
         attempt.note(placement=None, ended_within_grace=None)
-        request = (argv, user, env, allow_network, block_network, cwd)
+        request = _Request(argv, user, env, allow_network, block_network, cwd)
         grant = None
         if approval is None:
-            launch = _plan_launch(*request)
-        elif "_Grant" in globals():  # it is in part 5
-            grant = globals()["_Grant"](state_dir, approval, *request)
-            launch = grant.launch
-        else:
+            launch = _plan_launch(request)
+        elif _Part5.check_approval is None:
             raise Refused("this copy ends above the approvals; copy the whole file", "approval")
+        else:
+            grant = _Part5.check_approval(state_dir, approval, request)
+            launch = grant.launch
         log = _Journal(attempt, journal)
         streams = _lend_streams(attempt.undo, [stdin, stdout, stderr], launch.account.pw_uid)
         command = _Run(attempt, host, launch, limits, streams)
@@ -1590,6 +1586,31 @@ def run(
         command.supervise(log, cancel)
         log.phase("empty")
     return attempt.receipt()
+
+
+class _Request(NamedTuple):
+    """The arguments of `run` that say what is to be launched, before they are checked."""
+
+    argv: _Words
+    user: _User
+    env: Optional[Mapping[str, str]]
+    allow_network: bool
+    block_network: bool = False
+    cwd: Optional[_Path] = None
+
+
+class _Grant(Protocol):
+    """A launch that is as an approval says."""
+
+    launch: "_Launch"
+
+    def mark(self, undo: ExitStack, cgroup: _Cgroup) -> None: ...
+
+
+class _Part5:
+    """The file's one forward reference. Part 5 fills it in, so it is None in a shorter copy."""
+
+    check_approval: Optional[Callable[[_Path, str, _Request], _Grant]] = None
 
 
 _LEFTOVER_SECONDS = 1.0  # for what a command leaves running, such as a `tee`, to finish
@@ -1702,7 +1723,8 @@ class _Run:
         self.kill(unaided=is_empty and self.ending.trigger == "exit")
 
     def kill(self, unaided: bool = False) -> None:
-        _hurry(self.attempt.undo)
+        if _IS_COMMAND:
+            _hurry(self.attempt.undo)
         _kill(self.attempt, self.keeper, self.cgroup, [self.child], unaided=unaided)
 
     def await_ending(self, deadline: int) -> bool:
@@ -1806,12 +1828,6 @@ def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
-_THIS_CODE = sys._getframe().f_code  # as it was loaded: the workload may be able to edit the file
-_AFRESH = """import marshal, sys
-code, state = marshal.load(open(sys.argv[1], "rb"))
-__name__ = "eggcracker"
-exec(code)
-if sys.argv[2] == "keep": _reap_and_keep(*state)"""
 
 
 def _keep_run(
@@ -1826,39 +1842,11 @@ def _keep_run(
     """Fork the gate, which so leads no session or group, as under timeout(1). Then keep it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    fds = [wire.fileno(), link.fileno(), supervisor]
     command = _fork(functools.partial(_gate, launch, streams), wire)
     for fd in streams.values():
         os.close(fd)
-    state: Any = (tuple(host), unit, command, *fds)
-    if not _IS_COMMAND:  # this fork would come to hold a copy of its host's whole heap
-        with suppress(OSError), ExitStack() as undo:
-            second = _timer(undo, 1)
-            if _reap_until([second, *fds[1:]], host, command, wire) == {second}:
-                _start_afresh(state, fds)
-    _reap_and_keep(*state)
-
-
-def _start_afresh(state: tuple[Any, ...], fds: Iterable[int]) -> None:
-    """Go on in a new Python, if we are running in one and a trial shows that it starts.
-    One that another user owns may have been edited by the workload."""
-    python = os.readlink("/proc/self/exe")
-    is_ours = os.stat(python).st_uid in (0, os.geteuid())
-    if is_ours and re.fullmatch(r"python[\d.]*", os.path.basename(python)):
-        with open(_libc("memfd_create", b"keeper", 0), "wb", buffering=0) as file:
-            marshal.dump((_THIS_CODE, state), file)
-            argv = [python, "-I", "-S", "-c", _AFRESH, f"/proc/self/fd/{file.fileno()}"]
-            if os.spawnv(os.P_WAIT, python, [*argv, "try"]) == 0:
-                for fd in fds:
-                    os.set_inheritable(fd, True)
-                os.execv(python, [*argv, "keep"])
-
-
-def _reap_and_keep(facts: Any, unit: str, command: int, *fds: int) -> None:
-    """The supervisor's one ping comes after the kill, so until then there is only reaping to do."""
-    host, (wire_fd, link_fd, supervisor) = _Host(*facts), fds
-    wire, link = socket.socket(fileno=wire_fd), socket.socket(fileno=link_fd)
-    reap = functools.partial(_reap_until, [link_fd, supervisor], host, command, wire)
+    # The supervisor's one ping comes after the kill, so until then there is only reaping to do.
+    reap = functools.partial(_reap_until, [link.fileno(), supervisor], host, command, wire)
     with suppress(OSError):
         reap()
     _keep(host, unit, supervisor, link)
@@ -1867,7 +1855,7 @@ def _reap_and_keep(facts: Any, unit: str, command: int, *fds: int) -> None:
     reap()  # one last pass, for the killed, which no init may be there to reap
 
 
-def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.socket) -> set[int]:
+def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.socket) -> None:
     """Reap until one of these is readable. Tell the supervisor how and where the command ended."""
     with ExitStack() as undo:
         deaths = _signalfd(undo, [signal.SIGCHLD])
@@ -1881,7 +1869,6 @@ def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.sock
                         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
                         _tell(wire, [status, _where(host.mount, command)])
                     os.waitpid(end.si_pid, 0)
-        return ready
 
 
 # ---- The gate: the child, until it becomes the command ----
@@ -1979,9 +1966,8 @@ class _Launch(NamedTuple):
     cwd: str
 
 
-def _plan_launch(
-    argv: Any, user: _User, env: Any, allow: bool, block: bool = False, cwd: Any = None
-) -> _Launch:
+def _plan_launch(request: _Request) -> _Launch:
+    argv, user, env, allow, block, cwd = request
     if allow and block:
         raise Refused("the network cannot be both allowed and blocked; choose one", "bad_value")
     if isinstance(argv, (str, bytes, os.PathLike)) or not argv:
@@ -2076,7 +2062,7 @@ def _seconds(duration: _Duration) -> Optional[float]:
 
 def _scope_settings(limits: _Limits) -> Iterator[str]:
     if limits.tasks:
-        yield f"TasksMax t {limits.tasks + 2}"  # the scope also counts the keeper, and its trial
+        yield f"TasksMax t {limits.tasks + 1}"  # the scope also counts the keeper
     if limits.timeout:  # in case we and the keeper both die
         seconds = limits.timeout + (limits.grace or 0) + 3
         yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
@@ -2762,20 +2748,22 @@ class _Approvals:
         return _Permit(otherwise, identities, digests)
 
 
-class _Grant:
+class _ApprovedLaunch:
     """One approval, as `run` uses it. It is made only if the launch is as approved."""
 
-    def __init__(self, folder: _Path, name: str, *request: Any) -> None:
-        argv, user, env, allow, block, cwd = request
+    def __init__(self, folder: _Path, name: str, request: _Request) -> None:
         self.approvals = _Approvals(folder)
         self.record = self.approvals.load(name)
         binding = self.record["binding"]
-        if not argv:  # what is not given is as approved
-            argv = binding["arguments"]
-            user = binding["uid"] if user is None else user
-            env = {**binding["env"], **(env or {})}
-            allow = allow or (binding["allow_network"] and not block)
-        self.launch = _pin(_plan_launch(argv, user, env, allow, block, cwd))
+        if not request.argv:  # what is not given is as approved
+            is_online = binding["allow_network"] and not request.block_network
+            request = request._replace(
+                argv=binding["arguments"],
+                user=binding["uid"] if request.user is None else request.user,
+                env={**binding["env"], **(request.env or {})},
+                allow_network=request.allow_network or is_online,
+            )
+        self.launch = _pin(_plan_launch(request))
         # Taken before the digests, so that a model swapped in between fails one or the other.
         models = {path: _model_at(path) for path in binding["models"]}
         self.identities = [model.identity for model in models.values() if model]
@@ -2798,6 +2786,9 @@ class _Grant:
             fcntl.flock(_open(undo, path), fcntl.LOCK_SH)
         if self.approvals.load(name) != self.record:
             raise Refused(f"{name} has just been revoked; see `approvals`", "approval")
+
+
+_Part5.check_approval = _ApprovedLaunch
 
 
 def _record(name: str, binding: _Json) -> _Json:
@@ -3448,7 +3439,6 @@ _EVENT = struct.Struct("I4xQii")  # fanotify_event_metadata: length, mask, descr
 _PIDFD_INFO = struct.Struct("4xi")  # the last record of an event. A file's handle comes before it
 _INFO_HEADER = 4  # bytes
 _TURN = 32  # files
-_close_quickly = ctypes.PyDLL(None).close  # it keeps the GIL, which is slow to get back
 
 
 class _Opened:
@@ -3527,7 +3517,7 @@ class _Listener(_Observer):
             elif pidfd >= 0:  # it was there at the read, so one of its pidfds stands for all
                 if pid not in openers:
                     openers[pid] = self.opener(pid, pidfd)
-                _close_quickly(pidfd)
+                os.close(pidfd)
             yield openers.get(pid), mask, fd, data[start : end - _PIDFD_INFO.size]
 
     def opener(self, pid: int, pidfd: int) -> Optional[_Life]:
@@ -3872,8 +3862,6 @@ class _Watch:
         with ExitStack() as undo:
             interrupts = _signalfd(undo, [*_INTERRUPTS, signal.SIGABRT])
             groups = self.open_groups(undo)
-            with suppress(AttributeError):  # only glibc has this
-                _LIBC.malloc_trim(0)  # half of our memory is what compiling this file has left
             _, link = _spawn(undo, functools.partial(_watch_forever, self.uids, groups), *groups)
             undo.callback(self.log.flush, 1)
             for event, facts in _news(link, self.approvals, interrupts):
@@ -3947,6 +3935,8 @@ class _Watch:
             if not target.cgroups:
                 with suppress(Refused):  # a top that has ended or is protected spares no match
                     target.add_tree(top.pid, lambda _: _is_there(top, self.uids))
+            if not self.dry_run:
+                _hurry(attempt.undo)
             _carry_out(target, _stop_and_capture, self.dry_run)
         return attempt.receipt()
 
@@ -4035,25 +4025,21 @@ def _main() -> int:
     if verb == "run":
         return _run_main(options)
     if verb == "watch":
-        # Python keeps this file's syntax tree, half of our memory, until the file's code has ended.
-        sys.excepthook = lambda *_: os._exit(_watch_main(options))
-        raise RuntimeError("watch goes on in sys.excepthook")
+        return _watch_main(options)
     seconds = _PATIENCE
     if verb not in ("kill", "revoke"):  # the others may be cut short, and may wait for a pager
         seconds = -1
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    return _report(lambda: _call(verb, options), functools.partial(_say_within, seconds))
+    with ExitStack() as undo:
+        if verb in ("kill", "revoke") and "dry_run" not in options:
+            _hurry(undo)
+        return _report(lambda: _call(verb, options), functools.partial(_say_within, seconds))
 
 
 def _installed_main() -> None:
-    """pip's command has imported this file without -I -S. Start again with them, and use the
-    bytecode of that import, since compiling is most of a start."""
-    start = """import sys, importlib.machinery
-__file__ = sys.argv.pop(1)
-__loader__ = importlib.machinery.SourceFileLoader(__name__, __file__)
-exec(__loader__.get_code(__name__))"""
-    os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", start, __file__, *sys.argv[1:]])
+    """pip's command has imported this file without -I -S. Start again, from the source."""
+    os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
 
 
 def _call(verb: str, options: _Json) -> _Json:
@@ -4066,7 +4052,7 @@ def _call(verb: str, options: _Json) -> _Json:
     approvals = _Approvals(options.get("state_dir", _STATE_DIR))
     if verb == "approve":
         allow = "allow_network" in options
-        launch = _plan_launch(options["argv"], options["user"], options["env"], allow)
+        launch = _plan_launch(_Request(options["argv"], options["user"], options["env"], allow))
         return approvals.approve(options["name"], launch, options["model"])
     if verb == "revoke":
         return approvals.revoke(options["name"])
@@ -4323,22 +4309,7 @@ def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
     either = parser.add_mutually_exclusive_group(required=True) if command.either else parser
     for name, settings in command.options.items():
         (either if name in command.either else parser).add_argument(name, **settings)
-
-    joined: list[str] = []
-    for word in words:
-        flag, equals, value = word.partition("=")
-        if equals and command.options.get(flag, {}).get("nargs") == 0:
-            parser.error(f"did not expect {word!r}")
-        # argparse would take a value such as -1s or -.slice for an option.
-        last = joined[-1] if joined else ""
-        wants_value = last.startswith("--") and "type" in command.options.get(last, {})
-        if wants_value and re.match(r"-(?!-|h$)", word):
-            joined[-1] += f"={word}"
-        elif equals and value[:1] != "-" and command.options.get(flag, {}).get("nargs") == "+":
-            joined += [flag, value]  # so that more values can follow
-        else:
-            joined.append(word)
-    namespace, extra = parser.parse_known_args(joined)
+    namespace, extra = parser.parse_known_args(words)
     takes_command = "COMMAND" in command.form
     if extra:
         parser.error(f"did not expect {extra[0]!r}" + (" before --" if takes_command else ""))

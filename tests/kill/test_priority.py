@@ -51,7 +51,8 @@ def test_a_kill_is_raised_from_its_first_look_and_its_keeper_is_not(lab, how):
     process = lab.workload(IDLE)
     result, calls = traced(lab, "kill", how, process.pid if how == "--pid" else lab.work)
     result.proven()
-    assert of_kills(calls) == {calls[0][1]} == {os.SCHED_RR}
+    first_look = next(used for call, used in calls if call.path == "/proc/1/stat")
+    assert of_kills(calls) == {first_look} == {os.SCHED_RR}
     assert of_children(calls) == {os.SCHED_OTHER}
 
 

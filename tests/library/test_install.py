@@ -1,12 +1,13 @@
 """Each way to install gives a command that runs the probe in isolated mode, from anywhere."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from lab import PROBE, ROOT, SCRIPT
+from lab import PROBE, PYTHON, ROOT, SCRIPT
 
 
 def check(lab, command):
@@ -45,3 +46,16 @@ def test_pip_install(lab, way):
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/python", *pip[1:], "install", package], check=True)
     check(lab, venv / "bin/eggcracker")
+
+
+def test_pips_command_runs_the_source_that_its_receipt_names(lab):
+    """Python trusts cached bytecode for as long as the source keeps its size and time."""
+    (module := lab.dir / SCRIPT.name).write_text(
+        SCRIPT.read_text().replace("test tree", "stale one")
+    )
+    subprocess.run([PYTHON, "-m", "compileall", "-q", module], check=True)
+    compiled = module.stat()
+    shutil.copy(SCRIPT, module)
+    os.utime(module, ns=(compiled.st_atime_ns, compiled.st_mtime_ns))
+    command = [PYTHON, "-c", "import eggcracker; eggcracker._installed_main()"]
+    assert lab.tool(PROBE, tool=command).proven()["conclusion"].startswith("The test tree")

@@ -5,18 +5,11 @@ Each host here has only the text above `# ==== 4`.
 
 import json
 import os
-import re
-import shutil
-import subprocess
-import time
-from pathlib import Path
 
 import pytest
 from embedder import embed, embedder
-from lab import PYTHON, assert_proven, eventually
-from puppets import fields
-
-LIBRARY = re.search(r"/\S+/(libc[.-]|ld-musl)\S*", Path("/proc/self/maps").read_text())[0]
+from intercept import Intercepted
+from lab import SCRIPT, assert_proven
 
 
 def test_streams_are_numbers_or_files_and_stay_the_callers(lab):
@@ -159,39 +152,13 @@ def test_an_approval_is_refused_without_the_lower_half(lab):
     assert (receipt["result"], receipt["reason_code"]) == ("REFUSED", "approval")
 
 
-def waiting_host(lab, opening="", python=None):
-    """A host whose job waits for a line, and that job's keeper."""
-    argv = embedder(lab, f'{opening}\nanswer(run(["sh", "-c", "echo; read line; exit 3"]))')
-    process = lab.launch(tool=[python or argv[0], *argv[1:]], stdin=subprocess.PIPE)
-    assert process.stdout.readline() == "\n"
-    (owned,) = lab.leftovers()
-    return process, lab.hold_all(owned / "keeper")[0]
-
-
-@pytest.mark.parametrize("ending", ["exit", "the host dies"])
-def test_a_waiting_run_keeps_no_copy_of_its_hosts_heap(lab, ending):
-    def kilobytes():
-        return int(fields(f"/proc/{keeper.pid}/status")["RssAnon"].split()[0])
-
-    process, keeper = waiting_host(lab, 'heap = b"x" * (100 << 20); sys.executable = "/bin/false"')
-    eventually(lambda: kilobytes() < 50_000)
-    if ending == "exit":
-        assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
-    else:
-        process.kill()
-    eventually(lab.tidy)
-
-
-@pytest.mark.parametrize("name", ["uwsgi", "python3"])
-def test_a_host_that_cannot_be_started_again_as_a_python_keeps_working(lab, name):
-    """One embeds Python under another name. The other's interpreter is broken meanwhile."""
-    python = shutil.copy(os.path.realpath(PYTHON), lab.dir / name)
-    opening = "os.environ['LD_PRELOAD'] = os.path.abspath('cut-short')"
-    (lab.dir / "cut-short").write_bytes(Path(LIBRARY).read_bytes()[:4096])
-    process, keeper = waiting_host(lab, opening, python)
-    time.sleep(1.5)
-    assert keeper.running()
-    assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
+@pytest.mark.intercepts
+def test_a_long_run_executes_nothing_but_its_command(lab):
+    """A keeper that is starting another program cannot answer as the canary."""
+    code = "signal.signal(signal.SIGCHLD, signal.SIG_DFL); answer(run(['sleep', '1.5']))"
+    calls = []  # The interception begins at that handler, in a process that names the script.
+    Intercepted(lab, calls.append, tool=embedder(lab, code, SCRIPT)).result().proven("EXITED")
+    assert {os.path.basename(call.path) for call in calls if call.name == "execve"} == {"sleep"}
 
 
 def test_eight_runs_at_once_with_one_cancelled(lab):
@@ -231,16 +198,6 @@ def test_eight_runs_at_once_with_one_cancelled(lab):
             assert_proven(receipt, "EXITED")
             assert found == ("exit", number, f"begun {number}\ndone {number}\n")
     assert len(receipts) == 8 and lab.tidy()
-
-
-def test_root_does_not_start_again_a_python_that_the_jobs_user_owns(lab):
-    python = shutil.copy(os.path.realpath(PYTHON), lab.dir / "python3")
-    os.chown(python, lab.uid, 0)
-    process, keeper = waiting_host(lab, python=python)
-    before = Path(f"/proc/{keeper.pid}/cmdline").read_bytes()
-    time.sleep(1.5)
-    assert Path(f"/proc/{keeper.pid}/cmdline").read_bytes() == before
-    assert lab.result(process, "\n").proven("EXITED")["exit_status"] == 3
 
 
 def test_a_host_that_ignores_sigchld_gets_the_status(lab):

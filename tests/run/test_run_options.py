@@ -74,7 +74,7 @@ def test_what_is_no_duration_is_refused(lab, option):
 
 def test_the_command_line_takes_the_same_durations(lab):
     lab.run("--timeout", "inf", "--grace", "1e3", "--", "true").proven("EXITED")
-    lab.run("--grace", "-1s", "--", "true").failed(125, "bad_value")
+    lab.run("--grace=-1s", "--", "true").failed(125, "bad_value")
 
 
 # ---- --quiet ----
