@@ -8,7 +8,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 TOOLS := PYTHONPATH=tests/support
 
 .PHONY: test test-vm test-guest test-hosts test-runtimes test-sweeps test-faults test-packaging \
-	test-mutants lint bench bench-vm qualify qualify-vm cut install uninstall
+	test-pythons test-mutants lint bench bench-vm qualify qualify-vm cut install uninstall
 
 # The folders run side by side, but not under systemd: there a test cannot tell whose a scope is.
 FOLDERS := $(addprefix tests/,revoke watch run kill approvals library probe)
@@ -20,7 +20,7 @@ test: need-pytest
 
 # Status 5 says that ARGS chose no test in this folder.
 $(FOLDERS): need-pytest
-	$(PY) -m pytest -q -m 'not (systemd or runtimes or packaging)' $@ $(ARGS) || [ $$? = 5 ]
+	$(PY) -m pytest -q -m 'not (systemd or runtimes or packaging or pythons)' $@ $(ARGS) || [ $$? = 5 ]
 
 test-sweeps: need-pytest
 	$(PY) -m pytest tests/sweeps $(ARGS)
@@ -30,6 +30,14 @@ test-faults: need-pytest
 
 test-packaging: need-pytest need-mypy
 	$(PY) -m pytest -m packaging $(ARGS)
+
+# The oldest supported Python, a build that lacks some constants, and conda-forge's newest.
+CONDA = micromamba create -y -q -c conda-forge -p $(CACHE)/pythons
+test-pythons: need-pytest
+	$(CONDA)/3.9 python=3.9
+	$(CONDA)/3.10.13 python=3.10.13
+	$(CONDA)/newest python
+	PYTHONS=$(CACHE)/pythons $(PY) -m pytest -m pythons $(ARGS)
 
 test-mutants: need-pytest
 	$(TOOLS) $(PY) tests/tools/mutants.py $(ARGS)

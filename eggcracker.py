@@ -1083,6 +1083,7 @@ _TREE_CAVEAT = (
 _MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
 _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
 _PF_KTHREAD = 0x00200000
+_CLOCK_BOOTTIME = 7  # Some builds of Python lack this constant.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 _WRAPPERS = 8  # how many ancestors may stop with their child
 _CAPTURE_LOCK = threading.Lock()  # a host's threads take turns to lift the descriptor limit
@@ -1318,7 +1319,7 @@ def _stat(pid: int) -> _Stat:
 
 
 def _ticks(seconds_ago: float = 0) -> int:
-    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_ago) * os.sysconf("SC_CLK_TCK"))
+    return int((time.clock_gettime(_CLOCK_BOOTTIME) - seconds_ago) * os.sysconf("SC_CLK_TCK"))
 
 
 def _parent(pid: int) -> int:
@@ -1476,7 +1477,8 @@ def _hurry(undo: ExitStack) -> None:
     """As root, get ahead of ordinary processes if allowed. No child inherits it.
     Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
     with suppress(OSError):
-        is_unlimited = resource.getrlimit(resource.RLIMIT_RTTIME)[1] == resource.RLIM_INFINITY
+        # Some builds of Python cannot ask getrlimit for this limit. Its hard value comes second.
+        is_unlimited = re.search(r"realtime timeout +\w+ +unlimited", _read("/proc/self/limits"))
         is_ordinary = os.sched_getparam(0).sched_priority == 0
         if os.geteuid() == 0 and is_unlimited and is_ordinary:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
@@ -1811,7 +1813,7 @@ def _signalfd(undo: ExitStack, numbers: Iterable[int]) -> int:
 
 def _timer(undo: ExitStack, seconds: float) -> int:
     """The kernel lets a long poll run up to 100 ms late, but not this. Zero never fires."""
-    timer = _closing(undo, _libc("timerfd_create", time.CLOCK_BOOTTIME, os.O_CLOEXEC))
+    timer = _closing(undo, _libc("timerfd_create", _CLOCK_BOOTTIME, os.O_CLOEXEC))
     itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 10**9), 10**9))
     _libc("timerfd_settime", timer, 0, itimerspec, None)
     return timer
@@ -2345,7 +2347,7 @@ import enum
 def _examine(path: str, parse: Callable[[int], Any]) -> Any:
     """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
     with ExitStack() as undo:
-        return _examine_held(undo, _open(undo, path, os.O_PATH), parse)
+        return _examine_held(undo, _open(undo, path, _O_PATH), parse)
 
 
 def _examine_held(undo: ExitStack, held: int, parse: Callable[[int], Any]) -> Any:
@@ -2362,6 +2364,7 @@ def _identity(info: os.stat_result) -> str:
     return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
 
+_O_PATH = 0o10000000  # Some builds of Python lack this constant.
 _MIB = 1 << 20
 _REMEMBERED_FILES = 4096
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -2658,7 +2661,7 @@ class _Approvals:
         with ExitStack() as undo:
             record = None
             with suppress(FileNotFoundError, NotADirectoryError):
-                record = _open(undo, path, os.O_PATH | os.O_NOFOLLOW)
+                record = _open(undo, path, _O_PATH | os.O_NOFOLLOW)
                 os.unlink(path)
             kills, doubts = self.end_runs(mount, name)
             if record is None and not kills and not doubts:
@@ -3355,7 +3358,7 @@ class _Reader:
             if model and not self.is_output(task, word, model, runtimes):
                 yield model._replace(seen="argument")
         for path, flags, inode in _descriptors(task):
-            is_for_reading = not flags & (os.O_ACCMODE | os.O_PATH)
+            is_for_reading = not flags & (os.O_ACCMODE | _O_PATH)
             model = is_for_reading and self.attempt(path, _examine, path, parse)
             if model and model.info.st_ino == inode:  # or the number has been reused, to save one
                 yield model._replace(seen="open")
@@ -3620,7 +3623,7 @@ def _examine_handle(anchors: Callable[[bytes], list[int]], file: bytes, parse: _
         held = None
         for anchor in anchors(file[:4]):
             try:
-                held = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], os.O_PATH))
+                held = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], _O_PATH))
             except OSError as error:
                 if error.errno not in (errno.ESTALE, errno.ENOMEM):  # on ext4, as it is deleted
                     raise
