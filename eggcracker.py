@@ -1,7 +1,7 @@
 #!/usr/bin/python3 -IS
 """Eggcracker: a Linux kill switch that sits outside the workload. MIT licence; see SPEC.md.
 
-Processes are held by pidfd, stopped, and gathered in a cgroup. cgroup.kill is written until the
+Processes are held by pidfd, and gathered in a frozen cgroup. cgroup.kill is written until the
 kernel says "populated 0". Then the keeper, a child that stands outside the target as a canary, must
 answer. The receipt holds what was observed: an error is never taken to mean "gone".
 
@@ -12,7 +12,7 @@ writes    1: a new cgroup, eggcracker-RANDOM.scope, into which it moves its chil
           target. 2: the target's cgroup.kill, --journal, and its own priority. 3: a run's task
           limit and namespaces, and for its length the modes and owner of its streams. 5: approvals.
 executes  1: busctl, under systemd. 3: the command, with no capabilities.
-signals   1: its own children. 2: the target, and SIGCONT to an ancestor that has stopped with it.
+signals   1: its own children. 2: the target.
 
 Every signal, move and cgroup.kill is in parts 1 and 2. Preflight and the probe run part 1 alone.
 """
@@ -70,8 +70,7 @@ def _kill(
     keeper: "_Keeper",
     cgroup: "_Cgroup",
     held: Collection["_Process"],
-    began: Optional[float] = None,  # if a capture has stopped the processes already
-    wake_wrappers: Callable[[], None] = lambda: None,
+    began: Optional[float] = None,  # This is the time of a capture's first move.
     unaided: bool = False,  # a command has ended by itself, and left nothing
 ) -> None:
     """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here."""
@@ -79,16 +78,16 @@ def _kill(
     def strike() -> bool:
         cgroup.kill()  # before Linux 6.14 a fork can outrun this, so it is repeated
         _signal(held, signal.SIGKILL)  # and it can miss a process whose main thread has exited
-        wake_wrappers()  # a PID namespace's init cannot exit until all in there are reaped
         return _wait(lambda: not cgroup.populated(), 0.25)
 
     attempt.act()
     try:
         attempt.count(cgroup.members())
     finally:  # a failed count fails the attempt, but spares nothing
-        if began is None:
-            began = time.monotonic()
-            _signal(held, signal.SIGSTOP)
+        began = began or time.monotonic()
+        _signal(
+            held, signal.SIGSTOP
+        )  # In a frozen cgroup this stays pending, and no parent is told.
         empty = _wait(strike)
     milliseconds = round((time.monotonic() - began) * 1000, 3)
     if empty:
@@ -166,7 +165,7 @@ class _Failure(Exception):
 
 
 class Refused(_Failure):
-    """No process of the target was signalled."""
+    """No process of the target was signalled or moved."""
 
 
 class Unproven(_Failure):
@@ -954,7 +953,7 @@ if _IS_COMMAND:
     _prove_main(sys.argv[1:])
 
 
-# ==== 2 Capture: choose running processes, refuse the protected, stop and move them ===============
+# ==== 2 Capture: choose running processes, refuse the protected, and move them ====================
 
 import itertools
 import resource
@@ -976,7 +975,7 @@ def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = Non
             if owner != pid:
                 raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
         target.add_tree(pid, lambda _: True)
-        _carry_out(target, _capture, dry_run, journal)
+        _carry_out(target, dry_run, journal)
     return attempt.receipt()
 
 
@@ -990,85 +989,122 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
         is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
-        _carry_out(target, _capture if is_unit else _kill_in_place, dry_run, journal)
+        _carry_out(target, dry_run, journal, in_place=not is_unit)
     return attempt.receipt()
 
 
-def _carry_out(target: "_Target", kill: Any, dry_run: bool, path: Optional[_Path] = None) -> None:
+def _carry_out(
+    target: "_Target", dry_run: bool, path: Optional[_Path] = None, in_place: bool = False
+) -> None:
     """Kill a target in one of the two ways below, or only list it."""
     attempt = target.attempt
     journal = _Journal(attempt, path)
+    if not in_place:
+        attempt.cgroups.append(target.home)
     if dry_run:
-        if kill is _kill_in_place:
-            members = target.cgroups[0].members()
-        else:
-            pids = target.list_alive()
-            members = _Members(pids, {thread for pid in pids for thread in _threads(pid)})
-            attempt.cgroups.append(target.home)
+        members = target.cgroups[0].members() if in_place else _with_threads(_hold_all(target))
         attempt.count(members)
         attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
         return
+    attempt.undo.callback(_require_runs_removed, target)
     try:
-        kill(target, journal)
+        keeper = _Keeper(attempt, target.host)
+        owned = None if in_place else keeper.make_cgroup()
+        journal.phase("armed")
+        if owned:
+            _capture(target, keeper, owned)
+        else:
+            _kill_in_place(target, keeper)
     except BaseException:
         if attempt.acted:
-            target.abandon()
+            _kill_all_after_failure(target)
         raise
     journal.phase("empty")
 
 
-def _kill_in_place(target: "_Target", journal: "_Journal") -> None:
+def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
     """Kill a cgroup that no manager will remove before the proof is read."""
     (cgroup,) = target.cgroups
-    keeper = _Keeper(target.attempt, target.host)
-    journal.phase("armed")
-    target.stop()
+    _heed_interrupts()
+    target.attempt.act()
     members = cgroup.members()
-    headless = members.pids - members.threads  # their main threads have exited
-    target.take_from(cgroup, headless)  # so hold them, since cgroup.kill can miss them
+    # cgroup.kill can miss a process whose main thread has exited, so those are held by pidfd too.
+    target.hold(members.pids - members.threads, functools.partial(_contains, target.host, cgroup))
     _kill(target.attempt, keeper, cgroup, target.held.values())
 
 
-def _capture(target: "_Target", journal: "_Journal") -> None:
-    """Stop running processes, bring them into a cgroup of ours, and kill them there."""
+def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
+    """Move running processes into a frozen cgroup of ours, and kill them there."""
     attempt = target.attempt
-    keeper = _Keeper(attempt, target.host)
-    owned = keeper.make_cgroup()
-    door = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
-    journal.phase("armed")
-    # All is held before the first signal, so that what cannot be held is refused untouched.
-    # But root can always kill a cgroup whole, so there a failed listing must not prevent the kill.
-    may_refuse = target.is_tree or os.geteuid() != 0
-    if may_refuse and not attempt.acted:  # `watch` has stopped its match already
-        target.list_alive()
-        target.stop()
-    else:
-        target.stop()
-        target.survey()
+    # A process freezes as it arrives. Its parent is not told of that, as it would be of SIGSTOP.
+    _write(f"{owned.path}/cgroup.freeze", 1)
+    procs_fd = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
+    _begin_to_act(target)
+    began = time.monotonic()
     moved: set[_Process] = set()
 
-    def make_round() -> bool:
-        """A fork can finish after SIGSTOP but not across a move, so the next survey shows it."""
-        for mark in target.marks:  # so that `revoke` can still find a survivor
+    def move_members() -> None:
+        for mark in target.marks:  # With these copies, `revoke` can still find a survivor.
             os.setxattr(owned.path, f"{_MARK}.{hashlib.sha256(mark).hexdigest()}", mark)
-        # If we die, the keeper kills what was moved. With parents last, a repeat finds the rest.
+        # If we die, the keeper kills what was moved. Parents go last, so a repeat finds the rest.
         for process in reversed(target.held.values()):
             if process not in moved:
-                _bring(process, door, owned, keeper)
+                _bring(process, procs_fd, owned, keeper)
                 moved.add(process)
-        return target.survey() and all(map(_is_vacated, target.cgroups))
 
-    if not (make_round() or _wait(make_round)):  # the first is not timed, as a tree can be huge
+    def capture_round() -> bool:
+        """No fork is under way across a move, so a survey after the moves shows every child."""
+        move_members()
+        return not target.survey() and all(map(_is_vacated, target.cgroups))
+
+    if not (
+        capture_round() or _wait(capture_round)
+    ):  # A tree can be huge, so one round is untimed.
         raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
-    _kill(attempt, keeper, owned, target.held.values(), target.began, target.wake_wrappers)
+    _kill(attempt, keeper, owned, target.held.values(), began)
 
 
-def _bring(process: _Process, door: int, owned: _Cgroup, keeper: _Keeper) -> None:
+def _begin_to_act(target: "_Target") -> None:
+    """Hold the whole target first, so that what cannot be held is refused untouched. Root can
+    always kill a cgroup whole, so there it does not wait for a listing that might fail."""
+    if target.is_tree or os.geteuid() != 0:
+        target.attempt.note(target_processes=len(_hold_all(target)))
+    _heed_interrupts()
+    target.attempt.act()
+
+
+def _hold_all(target: "_Target") -> set[int]:
+    """Hold every member that can be found now, and return the pids of the living."""
+    found = {*target.held, *target.survey()}
+    living = {pid for pid in found if pid in target.held and not target.held[pid].exited()}
+    if target.is_tree and not living:
+        raise Refused("the target has just ended; look for its orphans", "no_such_process")
+    return living
+
+
+def _kill_all_after_failure(target: "_Target") -> None:
+    """Whatever went wrong, all that was found gets SIGKILL, and no listing has spared a cgroup."""
+    for cgroup in target.cgroups:
+        with suppress(OSError):
+            cgroup.kill()
+    for process in target.held.values():
+        with suppress(OSError):
+            process.signal(signal.SIGKILL)
+
+
+def _require_runs_removed(target: "_Target") -> None:
+    """A run whose keeper we have killed has no one else to remove its cgroups."""
+    if target.attempt.acted:
+        for site in target.runs:
+            _require_cleared(site)
+
+
+def _bring(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) -> None:
     """A move takes a bare pid, so the process is checked before it and after it."""
     with suppress(ProcessLookupError):
         if not process.signal(0):
             return
-        os.write(door, b"%d" % process.pid)
+        os.write(procs_fd, b"%d" % process.pid)
         if not process.signal(0) and _contains(keeper.host, owned, process.pid):
             keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
             with suppress(OSError):
@@ -1085,14 +1121,13 @@ _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
 _PF_KTHREAD = 0x00200000
 _CLOCK_BOOTTIME = 7  # Some builds of Python lack this constant.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
-_WRAPPERS = 8  # how many ancestors may stop with their child
 _CAPTURE_LOCK = threading.Lock()  # a host's threads take turns to lift the descriptor limit
 
 # ---- The target: what may be killed ----
 
 
 class _Target:
-    """What was named, and all that is found to belong to it. It signals nothing until stop()."""
+    """What was named, and all that is found to belong to it. It neither signals nor moves."""
 
     def __init__(self, attempt: _Attempt, host: _Host) -> None:
         self.attempt = attempt
@@ -1104,20 +1139,16 @@ class _Target:
         self.origins: set[str] = set()  # the cgroups that members were found in
         self.marks: set[bytes] = set()  # of the approved runs among those
         self.runs: list[_Site] = []  # whose keepers are in the tree
-        self.above: dict[int, _Stat] = {}  # the members' nearest ancestors, as they were
-        self.is_tree = self.found_nothing_new = False
-        self.began = 0.0
+        self.is_tree = False
         attempt.undo.enter_context(_CAPTURE_LOCK)
         _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
-        attempt.undo.callback(self.tidy)
 
     def add_tree(self, pid: int, belongs: Callable[[int], bool]) -> None:
         self.is_tree = True
         with suppress(ProcessLookupError):
             if pid == 1 or _stat(pid).flags & _PF_KTHREAD:
                 raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
-        self.take([pid], belongs)
-        self.note_wrappers(pid)
+        self.hold([pid], belongs)
         if pid not in self.held or self.held[pid].exited():
             raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
 
@@ -1146,116 +1177,75 @@ class _Target:
         """Until it is reaped, a member keeps its pid, and no other session can have that id."""
         return pid in self.held and self.held[pid].signal(0)
 
-    def take(self, pids: Iterable[int], belongs: Callable[[int], bool]) -> list[_Process]:
-        """Hold those of these processes that are new and belong. Nothing else adds a member."""
-        taken = []
-        for pid in itertools.filterfalse(self.holds, pids):
-            self.found_nothing_new = False
+    def hold(self, pids: Iterable[int], belongs: Callable[[int], bool]) -> list[int]:
+        """Hold those of these processes that belong, and return all that were not yet members.
+        Nothing else adds a member."""
+        new = [pid for pid in pids if not self.holds(pid)]
+        for pid in new:
             process = _hold(self.attempt.undo, pid, belongs)
             if process is None:
                 continue
             if self.is_tree and pid in self.own_line:
-                raise Refused(
-                    f"pid {pid} has this tool below it; use another shell", "contains_self"
-                )
+                reason = f"pid {pid} has this tool below it; use another shell"
+                raise Refused(reason, "contains_self")
             self.held[pid] = process
-            taken.append(process)
-            if self.attempt.acted:
-                process.signal(signal.SIGSTOP)
             with suppress(ProcessLookupError):
-                self.note_origin(pid)
-        return taken
+                self.add_origin(pid)
+        return new
 
-    def take_from(self, cgroup: _Cgroup, pids: Iterable[int]) -> None:
-        for pid in sorted(pids):
-            self.note_wrappers(pid)
-            self.take([pid], functools.partial(_contains, self.host, cgroup))
-
-    def note_origin(self, pid: int) -> None:
-        """Refuse a member that we cannot move. A run's keeper takes the whole run with it."""
+    def add_origin(self, pid: int) -> None:
+        """Refuse a member that we cannot move. If it is in a run, keep that run's approval marks,
+        and if it is a run's keeper, add the whole run."""
         origin = _where(self.host.mount, pid)
         if origin in self.origins:
             return
+        _require_movable(origin, self.home)
         self.origins.add(origin)
-        door = f"{os.path.commonpath([self.home, origin])}/cgroup.procs"
-        if not os.access(door, os.W_OK):
-            raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
         self.marks.update(_marks(_run_at(origin)))
         keeper = re.search(rf"/({_OWNED})/keeper$", origin)
         if keeper and self.is_tree:
             self.runs += [_locate(self.host, pid, keeper[1]), *_twins(pid, keeper[1])]
             self.add_run(f"{os.path.dirname(origin)}/target")
 
-    def survey(self) -> bool:
-        """Take all that can be found now, and say whether the lists showed only members."""
-        self.found_nothing_new = True
+    def survey(self) -> list[int]:
+        """Hold all that can be found now, and return each listed pid that was not yet a member.
+        One that ended before it could be held is returned too, since it may have left a child."""
+        new = self.survey_tree() if self.is_tree else []
+        for cgroup in self.cgroups:
+            is_inside = functools.partial(_contains, self.host, cgroup)
+            new += self.hold(sorted(cgroup.members().pids), is_inside)
+        return new
+
+    def survey_tree(self) -> list[int]:
         now = _ticks()
-        sessions = functools.cache(_sessions)  # few trees need all of /proc to be read
+        sessions = functools.cache(_sessions)  # Few trees need all of /proc to be read.
 
         def is_the_child(pid: int) -> bool:
             """If it began before the listing, the pid was not reused, whoever its parent is now."""
             entry = _stat(pid)
             return entry.started < now or self.holds(entry.parent)
 
-        # Children first: what one that exits hands to a subreaper is then in that one's list.
-        queue = list(reversed(self.held.values())) if self.is_tree else []
+        # Children come first, since one that exits hands its own to a subreaper above it.
+        queue, new = list(reversed(self.held.values())), []
         for member in queue:
             children = _children(member.pid)
-            if not member.signal(0):  # then that list may have been another's
+            if not member.signal(0):  # It was reaped, so that list may have been another's.
                 continue
-            queue += self.take(children, is_the_child)
+            found = self.hold(children, is_the_child)
             with suppress(ProcessLookupError):
-                if os.getsid(member.pid) == member.pid:  # all in a session descend from its leader
-                    session = sessions()[member.pid]
-                    queue += self.take(session, lambda pid: self.holds(os.getsid(pid)))
-        for cgroup in self.cgroups:
-            self.take_from(cgroup, cgroup.members().pids)
-        return self.found_nothing_new
+                if os.getsid(member.pid) == member.pid:  # All in a session descend from its leader.
+                    found += self.hold(
+                        sessions()[member.pid], lambda pid: self.holds(os.getsid(pid))
+                    )
+            queue += [self.held[pid] for pid in found if pid in self.held]
+            new += found
+        return new
 
-    def list_alive(self) -> set[int]:
-        self.survey()
-        pids = {pid for pid, process in self.held.items() if not process.exited()}
-        if self.is_tree and not pids:
-            raise Refused("the target has just ended; look for its orphans", "no_such_process")
-        return pids
 
-    def stop(self) -> None:
-        """The point of no return. From here on, each member is stopped as it is taken."""
-        if not self.attempt.acted:
-            _heed_interrupts()
-            self.attempt.act()
-            self.began = time.monotonic()
-            _signal(self.held.values(), signal.SIGSTOP)
-
-    def abandon(self) -> None:
-        """Whatever went wrong, nothing stays stopped, and no listing has spared a cgroup."""
-        for cgroup in self.cgroups:
-            with suppress(OSError):
-                cgroup.kill()
-        for process in self.held.values():
-            with suppress(OSError):
-                process.signal(signal.SIGKILL)
-
-    def note_wrappers(self, pid: int) -> None:
-        with suppress(ProcessLookupError):
-            for ancestor in itertools.islice(_ancestors(pid), _WRAPPERS):
-                if ancestor in self.held or ancestor in self.above:
-                    return
-                self.above[ancestor] = _stat(ancestor)
-
-    def wake_wrappers(self) -> None:
-        """su and sudo stop when their child does, and its death does not wake them. So we do."""
-        for pid, before in self.above.items():
-            with suppress(ProcessLookupError, PermissionError), ExitStack() as undo:
-                process, now = _Stranger(undo, pid), _stat(pid)
-                if now.started == before.started and now.state == "T" and before.state != "T":
-                    process.signal(signal.SIGCONT)
-
-    def tidy(self) -> None:
-        if self.attempt.acted:
-            self.wake_wrappers()
-            for site in self.runs:
-                _require_cleared(site)
+def _require_movable(origin: str, destination: str) -> None:
+    """A move takes write access to cgroup.procs in a common ancestor of both cgroups."""
+    if not os.access(f"{os.path.commonpath([origin, destination])}/cgroup.procs", os.W_OK):
+        raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
 
 
 def _cgroup_directory(host: _Host, path: str) -> str:
@@ -1339,6 +1329,10 @@ def _threads(pid: int) -> list[int]:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError):
         return []
+
+
+def _with_threads(pids: set[int]) -> _Members:
+    return _Members(pids, {thread for pid in pids for thread in _threads(pid)})
 
 
 def _live_threads(pid: int) -> Iterator[int]:
@@ -3940,7 +3934,8 @@ class _Watch:
                     target.add_tree(top.pid, lambda _: _is_there(top, self.uids))
             if not self.dry_run:
                 _hurry(attempt.undo)
-            _carry_out(target, _stop_and_capture, self.dry_run)
+                attempt.act()  # A match must die even if we then get no keeper or cgroup.
+            _carry_out(target, self.dry_run)
         return attempt.receipt()
 
     def remember(self, target: _Target) -> None:
@@ -3948,11 +3943,6 @@ class _Watch:
         for pid in target.held if self.dry_run or target.attempt.acted else ():
             with suppress(ProcessLookupError):
                 self.reported.add(_life(pid))
-
-
-def _stop_and_capture(target: _Target, journal: _Journal) -> None:
-    target.stop()  # before all else, since it is loading a model
-    _capture(target, journal)
 
 
 def _notify(state: bytes) -> None:

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from intercept import Intercepted, once
+from intercept import Intercepted, moves, once
 from lab import SYSTEMD, eventually, mount_point, remove_cgroup, threads_in
 
 IDLE = "ready(); idle()"
@@ -49,17 +49,8 @@ def opens(held):
     return lambda call: call.name == "pidfd_open" and call.args[0] == held.pid
 
 
-def moves(call):
-    return call.role == 0 and call.is_write("target/cgroup.procs")
-
-
 def kill_under(lab, hook, *arguments):
     return Intercepted(lab, hook, "kill", *arguments).result()
-
-
-def stops(call):
-    """The first comes once the tree has been listed."""
-    return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
 
 
 # ---- A tree is what was seen ----
@@ -73,7 +64,7 @@ def test_a_descendant_that_was_seen_dies_though_it_is_orphaned_since(lab, leaver
         assert tree[leaver].dead(30)
 
     _, tree = line(lab, 3, "leave()", leader=False)
-    kill_under(lab, once(stops, leave), "--pid", tree[0].pid).proven()
+    kill_under(lab, once(moves, leave), "--pid", tree[0].pid).proven()
     assert all(each.dead() for each in tree) and lab.tidy()
 
 
@@ -86,7 +77,7 @@ def test_an_orphan_that_was_never_seen_is_a_member_only_by_its_session(lab, leav
         assert parent.dead(30)
 
     born, (process, (top, parent)) = [], line(lab, 2, f"bear({leaves}); leave()")
-    receipt = kill_under(lab, once(stops, bear_and_leave), "--pid", top.pid).proven()
+    receipt = kill_under(lab, once(moves, bear_and_leave), "--pid", top.pid).proven()
     assert top.dead() and (born[0].running() if leaves else born[0].dead())
     assert "but not what had left those" in receipt["conclusion"] and "pids" not in receipt
 
@@ -140,7 +131,7 @@ def test_without_lists_of_children_a_tree_is_not_called_dead(lab):
 
 @pytest.mark.intercepts
 @pytest.mark.parametrize("moved", [0, 1, 3])
-def test_a_repeat_after_a_crash_in_mid_capture_leaves_nothing_stopped(lab, moved):
+def test_a_repeat_after_a_crash_in_mid_capture_finds_the_rest(lab, moved):
     def crash(call):
         lab.hold(call.pid).signal(signal.SIGKILL)
         return errno.EIO
@@ -150,6 +141,7 @@ def test_a_repeat_after_a_crash_in_mid_capture_leaves_nothing_stopped(lab, moved
     hook = once(lambda call: moves(call) and next(counter) == moved, crash)
     assert kill_under(lab, hook, "--pid", tree[0].pid).status == -signal.SIGKILL
     eventually(lab.tidy)
+    assert all(each.running() or each.dead(10) for each in tree)
     lab.tool("kill", "--pid", tree[0].pid).proven()
     assert all(each.dead() for each in tree)
 
@@ -166,7 +158,7 @@ def test_a_daemon_that_a_living_member_starts_in_mid_capture(lab):
         born.append(lab.hold(int(said.replace(b"reaped", b""))))
 
     born, (process, (top, member)) = [], line(lab, 2, "daemonize()")
-    kill_under(lab, once(stops, daemonize), "--pid", top.pid).proven()
+    kill_under(lab, once(moves, daemonize), "--pid", top.pid).proven()
     assert born[0].dead() and top.dead() and member.dead()
 
 
@@ -338,7 +330,7 @@ def test_einval_for_a_session_leader_that_has_just_ended(lab):
         return errno.EINVAL
 
     top = lab.workload("""
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps, even while we are stopped
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps, even while we are frozen
         leader = os.fork() or (os.setsid(), idle())
         sibling = os.fork() or idle()
         ready(); print(leader, sibling, flush=True); idle()""")

@@ -6,14 +6,11 @@ import shutil
 import signal
 
 import pytest
-from intercept import Intercepted, once
+from intercept import Intercepted, moves, once
 from lab import eventually, state, threads_in
+from wrappers import kill_slowly
 
 UNIT = "eggcracker-0123456789abcdef.scope"
-
-
-def is_stop(call):
-    return call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
 
 
 @pytest.mark.parametrize("sigchld", ["SIG_DFL", "SIG_IGN"])
@@ -44,17 +41,12 @@ def test_a_name_that_leaves_the_cgroup_namespace(lab):
 
 @pytest.mark.intercepts
 @pytest.mark.needs("su")
-def test_su_above_a_unit_is_woken(lab):
+def test_su_above_a_unit_goes_on(lab):
     (unit := lab.work / "job.scope").mkdir()
     script = f"echo $$ >{unit}/cgroup.procs; exec sleep 60"
     wrapper = lab.start([shutil.which("su"), "root", "-s", "/bin/sh", "-c", script])
     eventually(lambda: threads_in(unit))
-
-    def let_it_stop(_):
-        eventually(lambda: state(wrapper.pid) == "T")
-
-    hook = once(lambda call: call.is_write("cgroup.kill"), let_it_stop)
-    Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
+    kill_slowly(lab, wrapper, "--cgroup", unit)
     eventually(lambda: state(wrapper.pid) == "Z", 5)
 
 
@@ -82,7 +74,7 @@ def test_an_idle_target_is_proven_though_it_gains_a_sibling(lab):
     target = lab.workload("ready(); idle()")
     eventually(lambda: state(target.pid) == "S")  # until then it may fault in pages
     siblings = []
-    hook = once(is_stop, lambda _: siblings.append(lab.workload("ready(); idle()")))
+    hook = once(moves, lambda _: siblings.append(lab.workload("ready(); idle()")))
     Intercepted(lab, hook, "kill", "--pid", target.pid).result().proven()
     assert siblings[0].held.running()
 
@@ -149,17 +141,13 @@ def test_a_link_that_slips_away_in_two_rounds_running(lab):
 
 @pytest.mark.intercepts
 @pytest.mark.needs("nsenter")
-def test_a_namespaces_init_that_waits_for_a_stopped_wrapper(lab):
-    """nsenter stops with its child, and until it has reaped that, init cannot finish exiting."""
+def test_a_namespaces_init_that_waits_for_a_wrapper(lab):
+    """Until nsenter has reaped its child, init cannot finish exiting."""
     (unit := lab.work / "job.scope").mkdir()
     outer = lab.start(["unshare", "--pid", "--fork", "sleep", "120"], unit)
     (init,) = eventually(lambda: threads_in(unit) - {outer.pid})
     script = f"echo 0 >{unit}/cgroup.procs; exec sleep 120"
     wrapper = lab.start(["nsenter", "--pid", "--target", init, "sh", "-c", script])
     eventually(lambda: len(threads_in(unit)) == 3)
-    hook = once(
-        lambda call: call.is_write("cgroup.kill"),
-        lambda _: eventually(lambda: state(wrapper.pid) == "T") and None,
-    )
-    assert Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
+    kill_slowly(lab, wrapper, "--cgroup", unit)
     assert wrapper.wait(30) == -signal.SIGKILL

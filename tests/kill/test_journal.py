@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from intercept import Intercepted
+from intercept import Intercepted, moves
 
 IDLE = "ready(); idle()"
 
@@ -53,12 +53,12 @@ def test_it_is_synced_before_anything_else_changes(lab):
 
 
 @pytest.mark.intercepts
-def test_a_disk_that_fills_after_the_signal_stops_nothing(lab):
+def test_a_disk_that_fills_after_the_first_move_stops_nothing(lab):
     def hook(call):
-        stopped.append(call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP)
-        return call.is_write("journal") and any(stopped) and errno.ENOSPC
+        moved.append(moves(call))
+        return call.is_write("journal") and any(moved) and errno.ENOSPC
 
-    stopped, process = [], lab.workload(IDLE)
+    moved, process = [], lab.workload(IDLE)
     result = Intercepted(lab, hook, "kill", "--pid", process.pid, "--journal", "journal").result()
     assert result.failed(1, "journal")["cleanup_complete"]
     assert process.held.dead() and lab.tidy()

@@ -9,6 +9,7 @@ import pytest
 from debugger import debug
 from intercept import Intercepted, once
 from lab import eventually, remove_cgroup, state, threads_in
+from wrappers import kill_slowly
 
 FORKER = """
 def grow(depth):
@@ -148,19 +149,23 @@ def test_only_descendants_die(lab):
 @pytest.mark.intercepts
 @pytest.mark.needs("runuser")
 @pytest.mark.parametrize("outer", ["runuser", pytest.param("sudo", marks=pytest.mark.systemd)])
-def test_wrappers_that_stop_with_their_child_are_woken(lab, outer):
+def test_wrappers_that_would_stop_with_their_child_go_on(lab, outer):
     nested = [outer, "-u", "root", "--", "runuser", "-u", "root", "--"]
     wrapper = lab.start([*nested, "sh", "-c", "echo $$; exec sleep 120"], stdout=subprocess.PIPE)
     child = lab.hold(int(wrapper.stdout.readline()))
-    hook = once(  # let both stop, as they would on all but the fastest kills
-        lambda call: call.is_write("cgroup.kill"),
-        lambda _: eventually(lambda: state(wrapper.pid) == "T") and None,
-    )
-    Intercepted(lab, hook, "kill", "--pid", child.pid).result().proven()
+    kill_slowly(lab, wrapper, "--pid", child.pid)
     assert child.dead() and wrapper.wait(30) == 137
 
 
-def test_no_other_ancestor_is_signalled(lab):
+@pytest.mark.intercepts
+def test_a_shell_sees_its_job_killed_and_never_stopped(lab):
+    script = "sh -c 'sleep 120 & echo $$; wait'; echo $?"
+    shell = lab.start(["bash", "-mc", script], uid=lab.uid, stdout=subprocess.PIPE)
+    kill_slowly(lab, shell, "--pid", int(shell.stdout.readline()))
+    assert shell.stdout.readline() == b"137\n"
+
+
+def test_no_ancestor_is_signalled(lab):
     grandparent = lab.workload("""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
         if os.fork() == 0:

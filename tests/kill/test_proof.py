@@ -7,8 +7,8 @@ import time
 
 import pytest
 from freezer import unkillable
-from intercept import Intercepted, once
-from lab import PROBE, SYSTEMD, eventually, remove_cgroup, state, threads_in
+from intercept import Intercepted, moves, once
+from lab import PROBE, SYSTEMD, eventually, remove_cgroup, threads_in
 
 pytestmark = pytest.mark.intercepts
 IDLE = "ready(); idle()"
@@ -92,11 +92,7 @@ def test_a_held_process_that_has_left_the_cgroup_still_dies(lab):
 
 
 def test_a_child_that_appears_after_its_parent_was_listed(lab):
-    """As a fork that finishes after SIGSTOP would."""
-
     def fork_now(_):
-        eventually(lambda: state(process.pid) == "T")
-        process.held.signal(signal.SIGCONT)
         process.stdin.write(b"\n")
         late.append(lab.hold(int(process.stdout.readline())))
 
@@ -104,14 +100,14 @@ def test_a_child_that_appears_after_its_parent_was_listed(lab):
         [],
         lab.workload("ready(); input(); os.fork() or print(os.getpid(), flush=True); idle()"),
     )
-    hook = once(lambda call: call.role == 0 and call.is_write("target/cgroup.procs"), fork_now)
+    hook = once(moves, fork_now)
     Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
     assert late[0].dead()
 
 
 def test_a_unit_that_keeps_gaining_processes(lab):
     def feed(call):
-        if call.role == 0 and call.is_write("target/cgroup.procs") and len(fed) < 50:
+        if moves(call) and len(fed) < 50:
             return lambda: fed.append(lab.workload(IDLE, cgroup=unit)) or time.sleep(0.2)
         return None
 
@@ -122,7 +118,7 @@ def test_a_unit_that_keeps_gaining_processes(lab):
     assert len(fed) > 2 and all(each.held.dead(10) for each in fed)
 
 
-def test_a_root_that_ends_before_it_is_stopped(lab):
+def test_a_root_that_ends_before_it_is_moved(lab):
     def end(_):
         process.kill()
         assert process.held.dead(30)
@@ -147,7 +143,7 @@ def test_a_cgroup_that_cannot_be_removed(lab):
 @pytest.mark.parametrize("moment", ["open", "stop", "move"])
 def test_a_recycled_pid_is_never_signalled(lab, moment):
     parent = lab.workload("""
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps, even while we are stopped
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps, even while we are frozen
         if (child := os.fork()) == 0:
             idle()
         ready(); print(child, flush=True); idle()""")

@@ -10,7 +10,7 @@ import pytest
 import samples
 from approving import STATE, approve
 from freezer import unkillable
-from intercept import Intercepted, once
+from intercept import Intercepted, moves, once
 from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remove_cgroup
 
 CAT = ["sh", "-c", "echo ready; exec cat"]
@@ -100,12 +100,12 @@ def test_it_can_be_repeated_after_a_failure(lab, step):
 
 
 @pytest.mark.intercepts
-@pytest.mark.parametrize("step", ["the record is gone", "the run is stopped"])
+@pytest.mark.parametrize("step", ["the record is gone", "the run is about to be moved"])
 def test_it_can_be_repeated_after_a_crash(lab, step):
     def is_step(call):
         if step == "the record is gone":
             return not (lab.dir / "state/chat.json").exists()
-        return call.role == 0 and not process.held.running()
+        return moves(call)
 
     process = serve(lab)
     hook = once(is_step, lambda call: lab.hold(call.pid).signal(signal.SIGKILL) or errno.EIO)

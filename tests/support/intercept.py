@@ -143,6 +143,11 @@ def once(condition, action):
     return hook
 
 
+def moves(call):
+    """A capture's first move comes once it has listed the tree."""
+    return call.role == 0 and call.is_write("target/cgroup.procs")
+
+
 def install():
     load, equal, give = 0x20, 0x15, 0x06
     program = [(load, 0, 0, 0)]

@@ -110,12 +110,13 @@ class Held:
         return bool(poller.poll(seconds * SLOW * 1000))
 
     def running(self):
-        """Alive, with no SIGSTOP or SIGKILL delivered or on its way."""
+        """Alive and not frozen, with no SIGSTOP or SIGKILL delivered or on its way."""
         with contextlib.suppress(OSError):
             lines = Path(f"/proc/{self.pid}/status").read_bytes().split(b"\n")
             pending = [int(x.split()[1], 16) for x in lines if x.startswith((b"ShdPnd", b"SigPnd"))]
             doomed = any(mask & (1 << 8 | 1 << 18) for mask in pending)
-            return not doomed and state(self.pid) != "T" and not self.dead()
+            frozen = Path(f"/proc/{self.pid}/wchan").read_text() == "do_freezer_trap"
+            return not (doomed or frozen) and state(self.pid) != "T" and not self.dead()
         return False
 
     def signal(self, number):

@@ -6,7 +6,7 @@ import select
 import signal
 
 import pytest
-from intercept import Intercepted, once
+from intercept import Intercepted, moves, once
 from lab import PROBE, SLOW, eventually, threads_in
 
 pytestmark = pytest.mark.intercepts
@@ -57,8 +57,9 @@ def test_a_kill_is_refused_or_finished(lab, number):
 
     tree = []
     for result in at_each_stage(lab, number, command):
-        if number == signal.SIGKILL:  # what was moved dies; the rest may stay stopped
-            assert all(each.pid in threads_in(lab.work) or each.dead(10) for each in tree)
+        if number == signal.SIGKILL:  # what was moved dies, and the rest runs on
+            left = [each for each in tree if each.pid in threads_in(lab.work)]
+            assert all(each.running() if each in left else each.dead(10) for each in tree)
         elif result.status:
             result.failed(3, "interrupted")
             assert all(each.running() for each in tree)
@@ -93,6 +94,6 @@ def test_no_other_signal_cuts_a_kill_short(lab):
             os.kill(call.pid, number)
 
     process = lab.workload("ready(); idle()")
-    hook = once(lambda call: call.name == "pidfd_send_signal" and call.args[1], bombard)
+    hook = once(moves, bombard)
     Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
     assert hook.fired and process.held.dead()

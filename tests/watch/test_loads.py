@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import samples
-from intercept import Intercepted, once
+from intercept import Intercepted, moves, once
 from lab import (
     PRELUDE,
     PYTHON,
@@ -306,7 +306,7 @@ def test_the_match_dies_if_an_ancestor_exits_during_the_kill(lab, leaver):
         assert held[leaver].dead(10)
 
     process, held = chain(lab)
-    hook = once(lambda call: call.name == "pidfd_send_signal" and call.args[1] == 19, leave)
+    hook = once(moves, leave)
     watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
     send(process, "open('gguf').close()")
     receipt = watcher.receipt()
