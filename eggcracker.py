@@ -72,6 +72,7 @@ def _kill(
     held: Collection["_Process"],
     began: Optional[float] = None,  # This is the time of a capture's first move.
     unaided: bool = False,  # a command has ended by itself, and left nothing
+    list_escaped: Callable[[], set[int]] = set,  # These are a run's processes in other cgroups.
 ) -> None:
     """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here."""
 
@@ -94,6 +95,7 @@ def _kill(
         _wait(lambda: all(process.is_dead() for process in held))
     left = cgroup.members()
     survivors = left.pids | {process.pid for process in held if not process.is_dead()}
+    survivors = survivors or list_escaped()
     if survivors:
         attempt.note(pids=sorted(survivors)[:_MOST_PIDS])
     proof = _Proof(
@@ -105,16 +107,18 @@ def _kill(
         canary_survived=keeper.answers(),
     )
     attempt.note(**proof._asdict())
-    attempt.result = _judge(proof, unaided)
+    attempt.result = _judge(proof, unaided, attempt.caveat)
 
 
-def _judge(proof: "_Proof", unaided: bool) -> str:
+def _judge(proof: "_Proof", unaided: bool, caveat: str) -> "_Result":
     """The only place where a kill becomes a success. Anything less raises Unproven."""
     if proof.root_populated or proof.target_survivors:
-        raise Unproven("the target outlived SIGKILL; look for frozen or D tasks", "survivors")
+        reason = "processes are stuck in the kernel, or have left the cgroup; look at `pids`"
+        raise Unproven(reason, "survivors")
     if not proof.canary_survived:
         raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
-    return "EXITED" if unaided else "TERMINATED"
+    meaning = f"is gone: its cgroup read populated 0 and the canary answered; {caveat}"
+    return _Result("EXITED" if unaided else "TERMINATED", meaning)
 
 
 class _Proof(NamedTuple):
@@ -172,6 +176,16 @@ class Unproven(_Failure):
     """It acted, and something may be alive or left behind."""
 
 
+class _Result(NamedTuple):
+    name: str
+    meaning: str  # This follows the name of the target in the receipt's conclusion.
+
+
+_DRY_RUN = _Result("DRY_RUN", "would be killed; nothing was touched")
+_REFUSED = _Result("REFUSED", "was not touched; nothing is proven")
+_UNPROVEN = _Result("UNPROVEN", "may be alive or have left something behind; nothing is proven")
+
+
 class _Attempt:
     """One attempt, as a `with` block. Leaving the block cleans up, and then raises Refused or
     Unproven unless every step succeeded."""
@@ -179,7 +193,7 @@ class _Attempt:
     def __init__(self, mode: str, trigger: Optional[str], subject: str, caveat: str) -> None:
         self.undo = ExitStack()
         self.acted = False
-        self.result = "DRY_RUN"
+        self.result = _REFUSED
         self.is_public = mode == "probe"
         self.subject = _brief(subject)
         self.caveat = caveat  # what a success does not show
@@ -206,7 +220,7 @@ class _Attempt:
     def act(self) -> None:
         """From here on a failure is no refusal, and only _judge can make it a success."""
         self.acted = True
-        self.result = "UNPROVEN"
+        self.result = _UNPROVEN
 
     def count(self, members: "_Members") -> None:
         """Note the size and authority of a target. A way out counts once it has been seen."""
@@ -218,19 +232,14 @@ class _Attempt:
         self.note(authority="shared" if self.way_out else "outside")
 
     def receipt(self) -> _Json:
-        proven = f"is gone: its cgroup read populated 0 and the canary answered; {self.caveat}"
-        conclusion = {
-            "DRY_RUN": "would be killed; nothing was touched",
-            "REFUSED": "was not touched; nothing is proven",
-            "UNPROVEN": "may be alive or have left something behind; nothing is proven",
-        }.get(self.result, proven)  # any other result has come from _judge
-        return {**self.notes, "result": self.result, "conclusion": f"{self.subject} {conclusion}."}
+        conclusion = f"{self.subject} {self.result.meaning}."
+        return {**self.notes, "result": self.result.name, "conclusion": conclusion}
 
     def fail(self, error: BaseException) -> _Failure:
         """Whatever was raised, it is a refusal only if nothing had been done."""
         reason, code = _explain(error)
         kind = Unproven if self.acted else Refused
-        self.result = kind.__name__.upper()
+        self.result = _UNPROVEN if self.acted else _REFUSED
         failure = kind(reason, code, **self.receipt())
         if self.is_public or code == "not_found":  # publish no path, and no mistyped command
             failure.receipt.update(reason=None, pids=None)
@@ -892,7 +901,7 @@ def _hierarchy(kind: str, option: str = "") -> Optional[str]:
 _STDIN, _STDOUT, _STDERR = range(3)
 _PREFLIGHT = "--preflight-only"
 _PROBE = "--i-understand-this-kills-a-test-tree"
-_STATUS = {"UNPROVEN": 1, "REFUSED": 3, "PREFLIGHT_BLOCKED": 3}
+_STATUS = dict(PREFLIGHT_PASSED=0, TERMINATED=0, UNPROVEN=1, PREFLIGHT_BLOCKED=3, REFUSED=3)
 
 
 def _outcome(call: Callable[[], Any]) -> tuple[_Json, Optional[_Failure]]:
@@ -916,15 +925,18 @@ def _say(fd: int, text: str) -> bool:
     return False
 
 
-def _report(call: Callable[[], _Json], say: Callable[[int, str], bool] = _say) -> int:
-    """Make a call, print what came of it, and return the exit status."""
+def _report(
+    call: Callable[[], _Json], say: Callable[[int, str], bool] = _say, result: str = ""
+) -> int:
+    """Make a call, print what came of it, and return the exit status. `result` stands in for that
+    of a report which has none. An unknown result is a failure."""
     receipt, failure = _outcome(call)
     if failure:
         say(_STDERR, f"eggcracker: {failure}")
     if not say(_STDOUT, _render(receipt, _STDOUT)):
         say(_STDERR, "eggcracker: the receipt could not be written; see to the output")
         return 1
-    return _STATUS.get(receipt.get("result", ""), 0)
+    return _STATUS.get(receipt.get("result", result), 1)
 
 
 def _block_signals() -> None:
@@ -1005,6 +1017,7 @@ def _carry_out(
         members = target.cgroups[0].members() if in_place else _with_threads(_hold_all(target))
         attempt.count(members)
         attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
+        attempt.result = _DRY_RUN
         return
     attempt.undo.callback(_require_runs_removed, target)
     try:
@@ -1350,7 +1363,7 @@ def _children(pid: int) -> list[int]:
             found += map(int, _proc(pid, f"task/{thread}/children").split())
         except ProcessLookupError:
             if thread in _threads(pid):
-                reason = "this kernel lists no children in /proc; use --cgroup"
+                reason = "this kernel lists no children in /proc; only `kill --cgroup` works here"
                 raise Refused(reason, "capture_incomplete") from None
     return found
 
@@ -1668,7 +1681,6 @@ class _Run:
         self.alarms = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
         self.deaf_until = 0.0
         self.ending = _KEEPER_LOST  # until we know better
-        self.exit_cgroup = ""  # the cgroup that the command has ended in
 
     def verify(self, uid: int) -> None:
         """Check from outside that the waiting child is as it should be."""
@@ -1677,6 +1689,8 @@ class _Run:
         members = self.cgroup.members()
         if not (is_ready and powers == ({str(uid)}, "0" * 16, "1") and members.threads == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
+        if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
+            raise Refused("the keeper has other children than the command; try again", "admission")
         self.attempt.count(members)
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
@@ -1695,11 +1709,6 @@ class _Run:
             self.release(_timer(undo, self.limits.timeout or 0))
         if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
             self.end_as(_TRIPPED)
-        if _readable([self.wire.fileno()]):  # the keeper tells of a death before it answers a ping
-            _, self.exit_cgroup = _hear(self.wire)
-        place = self.exit_cgroup or _where(self.keeper.host.mount, self.child.pid)  # if traced
-        if not place.startswith(self.cgroup.directory) and not _wait(lambda: _is_gone(place)):
-            raise Unproven(f"it ended in {place}; look there for what it left", "survivors")
         if self.limits.tasks:
             denials = _read(f"{self.counter}/pids.events").split()[1]
             self.attempt.note(tasks_limit_hit=denials != "0")
@@ -1721,7 +1730,15 @@ class _Run:
     def kill(self, unaided: bool = False) -> None:
         if _IS_COMMAND:
             _hurry(self.attempt.undo)
-        _kill(self.attempt, self.keeper, self.cgroup, [self.child], unaided=unaided)
+        _kill(
+            self.attempt, self.keeper, self.cgroup, [self.child], None, unaided, self.list_escaped
+        )
+
+    def list_escaped(self) -> set[int]:
+        """The keeper is the subreaper, so every descendant of the command stays below it, in
+        whichever cgroup. Another eggcracker may have moved them to kill them, so wait for that."""
+        list_living = functools.partial(_living_children, self.keeper.process.pid)
+        return set() if _wait(lambda: not list_living()) else list_living()
 
     def await_ending(self, deadline: int) -> bool:
         """Wait for the first ending, and then for as long as the workload is given to finish.
@@ -1730,12 +1747,12 @@ class _Run:
         first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _LONGEST)
         self.end_as(first)
         if first is _OVER:
-            status, self.exit_cgroup = _hear(self.wire)
+            status, last_cgroup = _hear(self.wire)
             _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
             last = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
             if last not in (_OVER, _DEADLINE):  # the end of either time limit keeps the status
                 self.end_as(last)
-            elif status == _KILLED and not self.exit_cgroup.startswith(self.cgroup.directory):
+            elif status == _KILLED and not last_cgroup.startswith(self.cgroup.directory):
                 self.end_as(_KILLED_ELSEWHERE)
             else:
                 self.end_as(_Ending("exit", status))
@@ -1786,6 +1803,18 @@ class _Run:
     def end_as(self, ending: _Ending) -> None:
         self.ending = ending
         self.attempt.note(trigger=ending.trigger)
+
+
+def _living_children(pid: int) -> set[int]:
+    """The children of a subreaper, but for those that were zombies all through one listing.
+    A child that dies meanwhile hands it new children. If one is reaped meanwhile, the kernel's list
+    can skip the next."""
+    zombies = set(filter(_is_zombie, _children(pid)))
+    return {child for child in _children(pid) if not (child in zombies and _is_zombie(child))}
+
+
+def _is_zombie(pid: int) -> bool:
+    return not any(_live_threads(pid)) and bool(_threads(pid))
 
 
 _interrupts_taken: list[tuple[int, int]] = []  # number and si_code, by which part 8 tells a Ctrl-C
@@ -3999,7 +4028,7 @@ def _say_within(seconds: float, fd: int, text: str) -> bool:
 
 import argparse
 
-_STATUS.update(UNAPPROVED=4, INCONCLUSIVE=5)
+_STATUS.update(DRY_RUN=0, APPROVED=0, REVOKED=0, LISTED=0, CLEAR=0, UNAPPROVED=4, INCONCLUSIVE=5)
 
 
 def _main() -> int:
@@ -4027,7 +4056,8 @@ def _main() -> int:
     with ExitStack() as undo:
         if verb in ("kill", "revoke") and "dry_run" not in options:
             _hurry(undo)
-        return _report(lambda: _call(verb, options), functools.partial(_say_within, seconds))
+        say = functools.partial(_say_within, seconds)
+        return _report(lambda: _call(verb, options), say, "LISTED" if verb == "approvals" else "")
 
 
 def _installed_main() -> None:
@@ -4194,7 +4224,7 @@ class _Command(NamedTuple):
 
 
 _NAME = {"name": {"metavar": "NAME", "type": _word, "help": "the approval's name"}}
-_DRY_RUN = {"--dry-run": _flag("report what would be killed, and touch nothing")}
+_DRY_RUN_OPTION = {"--dry-run": _flag("report what would be killed, and touch nothing")}
 _JOURNAL = {"--journal": _one("FILE", "record each step in this new file")}
 _STATE = {"--state-dir": _one("DIR", f"where approvals are kept (default {_STATE_DIR})")}
 _LAUNCH = {
@@ -4212,7 +4242,7 @@ _COMMANDS = {
         {
             "--pid": _one("PID", "this process and its descendants", _integer),
             "--cgroup": _one("PATH", "all in this cgroup and below it"),
-            **_DRY_RUN,
+            **_DRY_RUN_OPTION,
             **_JOURNAL,
         },
         either=["--pid", "--cgroup"],
@@ -4254,7 +4284,7 @@ _COMMANDS = {
         {
             "--user": _many("USER", "watch these users"),
             "--all-users": _flag("watch everyone, root too"),
-            **_DRY_RUN,
+            **_DRY_RUN_OPTION,
             **_STATE,
         },
         either=["--user", "--all-users"],

@@ -46,6 +46,12 @@ def test_only_one_function_calls_a_kill_a_success():
     assert "def _judge(" in SOURCE.partition("# ==== 2")[0]
 
 
+@pytest.mark.parametrize("report", [{"result": "NEW"}, {}])
+def test_an_unknown_result_is_no_success(report):
+    assert eggcracker._report(lambda: report) == 1
+    assert eggcracker._Attempt("", "", "", "").receipt()["result"] == "REFUSED"
+
+
 def test_every_signal_move_and_kill_is_above_part_3():
     def acts(node):
         if isinstance(node, ast.Constant):

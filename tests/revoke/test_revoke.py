@@ -16,7 +16,6 @@ from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remo
 CAT = ["sh", "-c", "echo ready; exec cat"]
 REVOKE = ["revoke", "chat", *STATE]
 RUN = ["run", "--approval", "chat", *STATE]
-AFTER_A_SURVIVOR = 137 if SYSTEMD else 125  # only systemd removes the cgroup that it then dies in
 
 
 @pytest.fixture(autouse=True)
@@ -159,7 +158,7 @@ def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
         for _ in range(2):
             kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
             assert [process.held.pid] in [kill.get("pids") for kill in kills]
-    assert process.held.dead(10) and lab.result(process).status == AFTER_A_SURVIVOR
+    assert process.held.dead(10) and lab.result(process).status == 137
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 
@@ -171,7 +170,7 @@ def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
         assert first.result().failed(1, "approval")["kills"][0]["result"] == "UNPROVEN"
         kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
         assert [process.held.pid] in [kill.get("pids") for kill in kills]
-    assert process.held.dead(10) and lab.result(process).status == AFTER_A_SURVIVOR
+    assert process.held.dead(10) and lab.result(process).status == 137
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 

@@ -1,5 +1,6 @@
 """`run`: streams, authority, admission, and every ending."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -213,8 +214,34 @@ def test_a_command_that_has_left_its_cgroup_is_no_success(lab, ending):
     assert process.stdout.readline() == "ready\n"
     process.terminate() if ending == "signal" else print(file=process.stdin, flush=True)
     process.wait(60)
-    assert str(lab.work) in lab.result(process).failed(125, "survivors")["reason"]
-    assert process.tree[0].dead() and len(lab.hold_all()) == 1
+    (survivor,) = lab.hold_all()
+    assert lab.result(process).failed(125, "survivors")["pids"] == [survivor.pid]
+    assert process.tree[0].dead()
+
+
+@pytest.mark.parametrize("outlives", [True, False])
+def test_a_descendant_that_has_left_the_cgroup_is_waited_for_or_reported(lab, outlives):
+    code = "os.fork() or (ready(), print(os.getpid(), flush=True), os.closerange(0, 3), idle())"
+    process = lab.running(f"{code}; input()", stdin=subprocess.PIPE)
+    child = lab.hold(int(process.stdout.readline()))
+    (lab.work / "cgroup.procs").write_text(str(child.pid))
+    print(file=process.stdin, flush=True)
+    if outlives:
+        receipt = lab.result(process).failed(125, "survivors")
+        assert (receipt["pids"], receipt["target_survivors"]) == ([child.pid], 1)
+        assert child.running() and "is gone" not in receipt["conclusion"]
+    else:
+        assert not lab.hold(process.pid).dead(0.3)
+        child.signal(signal.SIGKILL)
+        lab.result(process).proven("EXITED")
+
+
+@pytest.mark.intercepts
+def test_without_lists_of_children_it_does_not_run(lab):
+    """As on a kernel without CONFIG_PROC_CHILDREN."""
+    hook = lambda call: call.path.endswith("/children") and errno.ENOENT  # noqa: E731
+    result = Intercepted(lab, hook, "run", "--user", lab.uid, "--", "echo", "ran").result()
+    assert result.failed(125, "capture_incomplete")["result"] == "REFUSED" and result.out == ""
 
 
 def test_the_keeper_cleans_up_after_a_killed_supervisor(lab):
