@@ -427,11 +427,15 @@ class _Process:
         self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
 
     def signal(self, number: int) -> bool:
-        """False once the process is reaped, which is when its pid may be given to another."""
+        """Say whether the process is still unreaped. After that, its pid may go to another."""
         try:
             _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, self.fd, number, None, 0)
         except ProcessLookupError:
             return False
+        except PermissionError:
+            # AppArmor can deny root a signal, but neither a move nor cgroup.kill.
+            if os.geteuid() != 0:
+                raise
         return True
 
     def exited(self) -> bool:
@@ -771,7 +775,8 @@ def _see_proc() -> _Seen:
 
 def _see_pidfd() -> _Seen:
     with ExitStack() as undo:
-        return _Process(undo, os.getpid()).signal(0), "pidfd_open and pidfd_send_signal answer"
+        _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, _Process(undo, os.getpid()).fd, 0, None, 0)
+    return True, "pidfd_open and pidfd_send_signal answer"
 
 
 def _see_cgroup2() -> _Seen:
@@ -1021,18 +1026,31 @@ def _carry_out(
         return
     attempt.undo.callback(_require_runs_removed, target)
     try:
-        keeper = _Keeper(attempt, target.host)
-        owned = None if in_place else keeper.make_cgroup()
-        journal.phase("armed")
-        if owned:
-            _capture(target, keeper, owned)
-        else:
-            _kill_in_place(target, keeper)
+        _kill_target(target, journal, in_place)
     except BaseException:
         if attempt.acted:
             _kill_all_after_failure(target)
         raise
     journal.phase("empty")
+
+
+def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None:
+    try:
+        keeper = _Keeper(target.attempt, target.host)
+        owned = None if in_place else keeper.make_cgroup()
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENOMEM):
+            raise
+        # The target may have used up a limit that we share, so it must die all the same.
+        journal.phase("armed")
+        _begin_to_act(target)
+        reason = "with no room to fork a keeper, it was killed without proof; look for the rest"
+        raise Unproven(reason, "canary_lost") from error  # The caller sends the SIGKILL.
+    journal.phase("armed")
+    if owned:
+        _capture(target, keeper, owned)
+    else:
+        _kill_in_place(target, keeper)
 
 
 def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
@@ -1129,6 +1147,7 @@ _TREE_CAVEAT = (
     "this covers each descendant that was seen and each session that one of them leads, "
     "but not what had left those, and a manager may restart it"
 )
+_OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
 _MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
 _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
 _PF_KTHREAD = 0x00200000
@@ -1257,6 +1276,8 @@ class _Target:
 
 def _require_movable(origin: str, destination: str) -> None:
     """A move takes write access to cgroup.procs in a common ancestor of both cgroups."""
+    if ".." in origin.split("/"):  # This is how /proc names a cgroup outside our namespace.
+        raise Refused(f"the target is {_OUTSIDE_NAMESPACE}", "protected")
     if not os.access(f"{os.path.commonpath([origin, destination])}/cgroup.procs", os.W_OK):
         raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
 
@@ -1265,7 +1286,7 @@ def _cgroup_directory(host: _Host, path: str) -> str:
     """A cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
     given = path.removeprefix("0::")
     if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
-        raise Refused(f"{path!r} is outside this cgroup namespace; kill it there", "bad_cgroup")
+        raise Refused(f"{path!r} is {_OUTSIDE_NAMESPACE}", "bad_cgroup")
     directory = os.path.abspath(given)
     if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
         directory = os.path.normpath(host.mount + directory)
@@ -1489,7 +1510,9 @@ def _hurry(undo: ExitStack) -> None:
         is_ordinary = os.sched_getparam(0).sched_priority == 0
         if os.geteuid() == 0 and is_unlimited and is_ordinary:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
-            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+            # Without CAP_SYS_NICE the reset-on-fork flag cannot be cleared, so it stays.
+            ordinary = os.SCHED_OTHER | os.SCHED_RESET_ON_FORK
+            undo.callback(os.sched_setscheduler, 0, ordinary, os.sched_param(0))
 
 
 # ---- The other signals and moves, which `run` needs ----

@@ -211,6 +211,17 @@ def test_the_backstop_allows_for_the_grace(lab):
     lab.run("--timeout", "inf", "--grace", "inf", "--", "true").proven("EXITED")
 
 
+def test_a_real_time_priority_is_given_up_without_cap_sys_nice(lab):
+    unit = [
+        "systemd-run",
+        "-qGP",
+        "--wait",
+        "-pLimitRTPRIO=10",
+        "-pCapabilityBoundingSet=~CAP_SYS_NICE",
+    ]
+    lab.run("--", "true", prefix=unit, tool=lab.public_tool()).proven("EXITED")
+
+
 def test_other_processes_keep_their_cpus(lab):
     pinned = lab.workload("os.sched_setaffinity(0, {1}); ready(); idle()")
     controllers = (mount_point() / "cgroup.subtree_control").read_text()

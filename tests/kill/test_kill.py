@@ -1,9 +1,11 @@
 """`kill` on hard trees. Death is checked through the test's own pidfds."""
 
+import errno
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from debugger import debug
@@ -132,6 +134,39 @@ def test_what_only_a_debugger_keeps_as_a_zombie_is_no_survivor(lab, kill):
     debug(lab, process.pid)
     kill(process).proven()
     assert {state(thread) for thread in os.listdir(f"/proc/{process.pid}/task")} == {"Z"}
+
+
+@pytest.mark.parametrize("how", ["--pid", "--cgroup", "unit"])
+def test_with_no_room_to_fork_a_keeper_the_target_dies_unproven(lab, how):
+    if not lab.pids:
+        pytest.skip("needs the pids controller in cgroup v1")
+    (cgroup := lab.work / ("job.service" if how == "unit" else "job")).mkdir()
+    process = lab.workload(TREES["hostile name"], cgroup=cgroup)
+    held, target = (
+        lab.hold_all(),
+        ["--pid", process.pid] if how == "--pid" else ["--cgroup", cgroup],
+    )
+    (lab.pids / "pids.max").write_text("1")  # The tool moves in, which no limit prevents.
+    receipt = lab.tool("kill", *target).failed(1, "canary_lost")
+    assert receipt["result"] == "UNPROVEN" and "no room" in receipt["reason"]
+    assert len(held) == 2 and all(each.dead(10) for each in held)
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("how", ["--pid", "--cgroup"])
+def test_a_target_that_root_may_not_signal(lab, how):
+    """AppArmor answers so for a process whose profile takes signals only from `unconfined`."""
+
+    def deny(call):
+        if call.name != "pidfd_send_signal":
+            return None
+        info = Path(f"/proc/{call.pid}/fdinfo/{call.args[0]}").read_text()
+        return any(f"Pid:\t{each.pid}\n" in info for each in held) and errno.EACCES
+
+    (unit := lab.work / "job.service").mkdir()
+    process, held = lab.workload(TREES["hostile name"], cgroup=unit), lab.hold_all()
+    result = Intercepted(lab, deny, "kill", how, process.pid if how == "--pid" else unit).result()
+    assert result.proven()["target_processes"] == 2 and all(each.dead() for each in held)
 
 
 def test_only_descendants_die(lab):

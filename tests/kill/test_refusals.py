@@ -5,7 +5,7 @@ import os
 
 import pytest
 from intercept import Intercepted
-from lab import PROBE, in_mounts, mount_point
+from lab import PROBE, in_mounts, mount_point, threads_in
 
 IDLE = "ready(); idle()"
 
@@ -57,6 +57,21 @@ def test_the_root_cgroup(lab):
     assert victim.held.running()
 
 
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
+def test_a_target_outside_the_cgroup_namespace(lab, flags):
+    """As in a container that shares the host's pids. Its /run is its own, with no systemd."""
+    victim, top = lab.workload(IDLE), mount_point()
+    mounts = f"umount {top} && mount -t cgroup2 none {top} && mount -t tmpfs none /run"
+    prefix = ["unshare", "--cgroup", *in_mounts(mounts)]
+    for target, code in (
+        (["--pid", victim.pid], "protected"),
+        (["--cgroup", "/../work"], "bad_cgroup"),
+    ):
+        receipt = lab.tool("kill", *target, *flags, prefix=prefix).failed(3, code)
+        assert "--cgroupns=host" in receipt["reason"]
+    assert victim.held.running() and threads_in(lab.work) == {victim.pid}
+
+
 def test_a_cgroup_that_holds_the_tool(lab):
     for path in (lab.home, lab.cgroup):
         receipt = lab.tool("kill", "--cgroup", path).failed(3, "contains_self")
@@ -103,9 +118,10 @@ def test_a_proc_from_another_pid_namespace(lab):
 
 
 @pytest.mark.intercepts
+@pytest.mark.parametrize("error", [errno.EPERM, errno.EACCES])
 @pytest.mark.parametrize("denied", ["pidfd_open", "pidfd_send_signal"])
-def test_pidfds_denied_by_seccomp(lab, denied):
+def test_pidfds_denied_by_seccomp(lab, denied, error):
     victim = lab.workload(IDLE)
-    tool = Intercepted(lab, lambda c: c.name == denied and errno.EPERM, "kill", "--pid", victim.pid)
+    tool = Intercepted(lab, lambda c: c.name == denied and error, "kill", "--pid", victim.pid)
     tool.result().failed(3, "pidfd")
     assert victim.held.running()
