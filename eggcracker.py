@@ -489,7 +489,6 @@ def _spawn(undo: ExitStack, role: _Role, *fds: int) -> tuple[_Process, socket.so
 
     def detached(link: socket.socket) -> None:
         gc.freeze()  # a host program's finalizers must not run twice
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         os.setsid()
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {link.fileno(), *fds}:
             _LIBC.close(fd)  # no error matters, and the listing's own is closed already
@@ -498,7 +497,10 @@ def _spawn(undo: ExitStack, role: _Role, *fds: int) -> tuple[_Process, socket.so
 
     link, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
     undo.enter_context(link).settimeout(_PATIENCE)
-    with far:
+    with far, ExitStack() as unblock:
+        # A host program's after-fork hook may start a thread, which must inherit this mask too.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        unblock.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         pid = _fork(detached, far)
     # Until it is reaped, or waitpid says -1 because a host program has reaped it.
     undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
@@ -695,6 +697,7 @@ def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str])
         "DelegateControllers as 1 pids",
         "CollectMode s inactive-or-failed",
         "TimeoutStopUSec t 2000000",
+        f"TasksMax t {2**64 - 1}",  # This means no limit. Otherwise a scope gets DefaultTasksMax.
         f"Slice s {os.path.basename(host.home)}",
         *limits,
     ]
@@ -1681,6 +1684,11 @@ class _Run:
         undo = attempt.undo
         if limits.tasks and not _hierarchy("cgroup", "pids"):
             host = _find_host(may_nest=False)  # cgroup2 counts no tasks below a populated cgroup
+            if host.bus and not (_busctl() and os.access(host.bus, os.W_OK)):
+                reason = (
+                    "--tasks needs a scope, which this unit cannot get; give it TasksMax= instead"
+                )
+                raise Refused(reason, "service_manager")
         self.attempt = attempt
         self.limits = limits
         self.wire, far = socket.socketpair(type=socket.SOCK_SEQPACKET)  # to the gate and the reaper
@@ -1710,7 +1718,7 @@ class _Run:
         is_ready, pid = _hear(self.wire) == "ready", self.child.pid
         powers = {*_status(pid, "Uid").split()}, _status(pid, "CapPrm"), _status(pid, "NoNewPrivs")
         members = self.cgroup.members()
-        if not (is_ready and powers == ({str(uid)}, "0" * 16, "1") and members.threads == {pid}):
+        if not (is_ready and powers == ({str(uid)}, "0" * 16, "1") and members.pids == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
         if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
             raise Refused("the keeper has other children than the command; try again", "admission")
@@ -1943,6 +1951,7 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
             os.chdir(launch.cwd)
     except OSError as error:
         raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
+    programs = _find_programs(launch)  # On NFS, root may not see what the user can.
     _tell(wire, "ready")
     if tun is not None:
         socket.send_fds(wire, [b"tun"], [tun])
@@ -1954,10 +1963,10 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _execute(launch)
+    _execute(launch, programs)
 
 
-def _execute(launch: "_Launch") -> NoReturn:
+def _execute(launch: "_Launch", programs: list[str]) -> NoReturn:
     """As execvp does, pass over a file that cannot be executed, in favour of a later one."""
     env = {
         "PATH": _PATH,
@@ -1968,7 +1977,7 @@ def _execute(launch: "_Launch") -> NoReturn:
         **launch.env,
     }
     code = "not_found"
-    for program in launch.programs:
+    for program in programs:
         try:
             os.execve(program, launch.argv, env)
         except FileNotFoundError:
@@ -2005,7 +2014,7 @@ def _prctl(option: int, value: int, pointer: Optional[bytes] = None) -> None:
 
 class _Launch(NamedTuple):
     argv: list[str]
-    programs: list[str]  # the files of that name, to be tried in order
+    programs: list[str]  # These are the paths that the command may have, in order.
     account: pwd.struct_passwd
     groups: list[int]
     env: dict[str, str]
@@ -2024,8 +2033,8 @@ def _plan_launch(request: _Request) -> _Launch:
     words = [_text("argv", word) for word in argv]
     env = {_text("env", name): _text("env", value) for name, value in dict(env or {}).items()}
     folder = "" if cwd is None else _text("cwd", cwd)
-    if cwd is not None and not os.path.isdir(folder):
-        raise Refused(f"cannot enter {folder!r}; give a folder as cwd", "bad_value")
+    if cwd is not None and not folder:
+        raise Refused("cwd is empty; give a folder", "bad_value")
     if user is None:
         user = os.geteuid() or _sudo_caller() or _NOBODY
     account = _account(user)
@@ -2035,11 +2044,7 @@ def _plan_launch(request: _Request) -> _Launch:
 
     name = words[0]
     places = [""] if "/" in name else env.get("PATH", _PATH).split(":")
-    paths = [os.path.join(place, name) for place in places if name]
-    programs = [path for path in paths if _may_exist(os.path.join(folder, path), path == name)]
-    if not programs:
-        fix = 'give its full path, or use your own folders with --env PATH="$PATH"'
-        raise Refused(f"there is no command {name!r}; {fix}", "not_found")
+    programs = [os.path.join(place, name) for place in places if name]
     return _Launch(words, programs, account, groups or [_NOBODY], env, bool(allow), block, folder)
 
 
@@ -2068,11 +2073,21 @@ def _account(user: Union[str, int]) -> pwd.struct_passwd:
     raise Refused(f"there is no user {name!r}; give a name or a numeric uid", "unknown_user")
 
 
-def _may_exist(path: str, named: bool) -> bool:
-    """A closed folder in PATH holds no command. One that was named is left for exec to refuse."""
-    with suppress(OSError):
-        return not _is_gone(path)
-    return named
+def _find_programs(launch: _Launch, folder: str = "") -> list[str]:
+    """The command's paths that exist, as seen from this folder with the caller's own rights."""
+    name, found = launch.argv[0], []
+    for path in launch.programs:
+        try:
+            if not _is_gone(os.path.join(folder, path)):
+                found.append(path)
+        except OSError:
+            # A closed folder in PATH holds no command. A path that was named is left to exec.
+            if path == name:
+                found.append(path)
+    if not found:
+        fix = 'give its full path, or use your own folders with --env PATH="$PATH"'
+        raise Refused(f"there is no command {name!r}; {fix}", "not_found")
+    return found
 
 
 class _Limits(NamedTuple):
@@ -2109,8 +2124,6 @@ def _seconds(duration: _Duration) -> Optional[float]:
 
 
 def _scope_settings(limits: _Limits) -> Iterator[str]:
-    if limits.tasks:
-        yield f"TasksMax t {limits.tasks + 1}"  # the scope also counts the keeper
     if limits.timeout:  # in case we and the keeper both die
         seconds = limits.timeout + (limits.grace or 0) + 3
         yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
@@ -2127,11 +2140,12 @@ def _limit_tasks(directory: str, tasks: int) -> None:
 
 def _require_room(directory: str, tasks: int) -> None:
     """The limit must be around the waiting child, and no other may bite before it does."""
-    if _read(f"{directory}/pids.max") + _read(f"{directory}/pids.current") != f"{tasks}\n1\n":
+    waiting = int(_read(f"{directory}/pids.current"))  # The child may have threads until its exec.
+    if _read(f"{directory}/pids.max") != f"{tasks}\n" or not waiting:
         raise Refused("the limit did not read back as set; try again", "task_limit")
     for above in map(os.path.dirname, _above(directory, "pids.max")):
         most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
-        if most != "max\n" and int(most) - int(used) + 1 < tasks:  # both count the child
+        if most != "max\n" and int(most) - int(used) + waiting < tasks:  # both count the child
             raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
     _require_nproc_room(tasks)
 
@@ -2179,7 +2193,8 @@ def _lend_streams(undo: ExitStack, given: Iterable[_Stream], uid: int) -> dict[i
             fd = _borrow(undo, _stand_in(undo, number, fd))
         if os.isatty(fd) and not _in_background(fd):
             undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
-        undo.callback(os.set_blocking, fd, os.get_blocking(fd))
+        if os.get_blocking(fd):  # We never set O_NONBLOCK, since it may have been another job's.
+            undo.callback(os.set_blocking, fd, True)
         with suppress(PermissionError):
             _let_reopen(undo, fd, uid)
         streams[number] = fd
@@ -2242,13 +2257,14 @@ _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
+_TUNSETLINK = 0x400454CD
+_ARPHRD_ETHER = 1
 _IFF_UP = 0x1
 _IFF_TUN_NO_PI = 0x1001
 _NLM_F_REQUEST_ACK_CREATE = 0x405
 _RTM_SETLINK = 19
 _RTM_NEWADDR = 20
 _RTM_NEWROUTE = 24
-_IFLA_IFNAME = 3
 _IFA_LOCAL = 2
 _IFA_F_NODAD = 0x2
 _RTA_OIF = 4
@@ -2256,6 +2272,7 @@ _RT_TABLE_MAIN = 254
 _RTPROT_STATIC = 4
 _RTN_UNICAST = 1
 _ROUTER_SOLICITATION = (socket.IPPROTO_ICMPV6, b"\x85")
+_TUN_NAME = "offline"
 _TUN_QUEUE = 500  # packets
 _DNS_PORT = 53
 _DNS_NO_SUCH_NAME = 0x8083  # the flags that turn a query into that answer
@@ -2270,21 +2287,44 @@ _OWN_ADDRESS = re.compile(
 def _go_offline(launch: _Launch) -> Optional[int]:
     """Enter a network with loopback. Unless blocked, all else leads to the TUN device returned."""
     _unshare()
-    socket.sethostname("localhost")  # so that to look up the machine's own name is no DNS query
-    _bring_up(b"lo\0\0")
-    with suppress(OSError):  # in a container, /proc/sys may be read-only
+    if not _is_loopback_name(socket.gethostname()):
+        socket.sethostname("localhost")  # A lookup of the host's own name must send no DNS query.
+    _bring_up("lo")
+    with suppress(OSError):  # In a container, /proc/sys may be read-only.
         gid = os.getegid() if os.geteuid() else launch.groups[0]
         _write("/proc/sys/net/ipv4/ping_group_range", f"{gid} {gid}")
-    if launch.block:
-        return None
-    tun = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"offline", _IFF_TUN_NO_PI))
-    fcntl.ioctl(tun, _TUNSETPERSIST, 1)  # so it goes with the namespace; a close would wait 30 ms
-    _bring_up(b"offline\0")
-    _route_all(socket.AF_INET, "192.0.0.8")
-    disabled = "/proc/sys/net/ipv6/conf/offline/disable_ipv6"
+    tun = None if launch.block else _make_tun()
+    device = "lo" if launch.block else _TUN_NAME
+    # With 127.0.0.1 as its only address, glibc's AI_ADDRCONFIG would not even find localhost.
+    addresses = {socket.AF_INET: "192.0.0.8"}
+    disabled = f"/proc/sys/net/ipv6/conf/{device}/disable_ipv6"
     if not _is_gone(disabled) and _read(disabled) == "0\n":
-        _route_all(socket.AF_INET6, "fd65:6767::1")
+        addresses[socket.AF_INET6] = "fd65:6767::1"
+    for family, address in addresses.items():
+        _add_address(device, family, address)
+        if not launch.block:
+            _add_default_route(device, family)
+    return tun
+
+
+def _is_loopback_name(name: str) -> bool:
+    """Whether /etc/hosts gives a name a loopback address. The first line that has it decides."""
+    with suppress(OSError):
+        for line in _read("/etc/hosts").lower().splitlines():
+            words = line.partition("#")[0].split()
+            if name.lower() in words[1:]:
+                return words[0].startswith("127.") or words[0] == "::1"
+    return False
+
+
+def _make_tun() -> int:
+    tun = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", _TUN_NAME.encode(), _IFF_TUN_NO_PI))
+    fcntl.ioctl(
+        tun, _TUNSETPERSIST, 1
+    )  # It then goes with the namespace. A close would wait 30 ms.
+    fcntl.ioctl(tun, _TUNSETLINK, _ARPHRD_ETHER)  # Otherwise getifaddrs gives it a null address.
+    _bring_up(_TUN_NAME)
     return tun
 
 
@@ -2309,21 +2349,29 @@ def _unshare() -> None:
         ) from error
 
 
-def _bring_up(name: bytes) -> None:
-    _netlink(_RTM_SETLINK, struct.pack("8xII", _IFF_UP, _IFF_UP), _IFLA_IFNAME, name)
+def _bring_up(device: str) -> None:
+    ifinfomsg = struct.pack("4xIII", socket.if_nametoindex(device), _IFF_UP, _IFF_UP)
+    _netlink(_RTM_SETLINK, ifinfomsg)
 
 
-def _route_all(family: int, own_address: str) -> None:
-    address, device = socket.inet_pton(family, own_address), socket.if_nametoindex("offline")
-    ifaddrmsg = struct.pack("BBBxI", family, 8 * len(address), _IFA_F_NODAD, device)
-    _netlink(_RTM_NEWADDR, ifaddrmsg, _IFA_LOCAL, address)
+def _add_address(device: str, family: int, address: str) -> None:
+    packed, index = socket.inet_pton(family, address), socket.if_nametoindex(device)
+    ifaddrmsg = struct.pack("BBBxI", family, 8 * len(packed), _IFA_F_NODAD, index)
+    _netlink(_RTM_NEWADDR, ifaddrmsg + _rtattr(_IFA_LOCAL, packed))
+
+
+def _add_default_route(device: str, family: int) -> None:
     rtmsg = struct.pack("B3xBBxB4x", family, _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST)
-    _netlink(_RTM_NEWROUTE, rtmsg, _RTA_OIF, struct.pack("I", device))
+    index = struct.pack("I", socket.if_nametoindex(device))
+    _netlink(_RTM_NEWROUTE, rtmsg + _rtattr(_RTA_OIF, index))
 
 
-def _netlink(kind: int, body: bytes, attribute: int, value: bytes) -> None:
-    """Make one routing request that has one attribute."""
-    body += struct.pack("HH", struct.calcsize("HH") + len(value), attribute) + value
+def _rtattr(kind: int, value: bytes) -> bytes:
+    return struct.pack("HH", struct.calcsize("HH") + len(value), kind) + value
+
+
+def _netlink(kind: int, body: bytes) -> None:
+    """Make one routing request, and raise the error that it gets."""
     header = struct.Struct("IHH8x")  # nlmsghdr
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(header.pack(header.size + len(body), kind, _NLM_F_REQUEST_ACK_CREATE) + body)
@@ -2882,12 +2930,12 @@ def _named(argv: list[str]) -> list[str]:
 
 def _pin(launch: _Launch) -> _Launch:
     """An approval binds one executable, so the gate must not go on to another."""
-
-    def is_program(name: str) -> bool:
-        path = os.path.join(launch.cwd, name)
-        return os.path.isfile(path) and os.access(path, os.X_OK)
-
-    return launch._replace(programs=[max(launch.programs, key=is_program)])  # the first, if any
+    programs = _find_programs(launch, launch.cwd)
+    for program in programs:
+        path = os.path.join(launch.cwd, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return launch._replace(programs=[program])
+    return launch._replace(programs=programs[:1])
 
 
 def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) -> None:
@@ -4134,7 +4182,11 @@ def _run_main(options: _Json) -> int:
         text = f"\n{_render(receipt, _STDERR)}\n"  # the command may have left a line unfinished
     elif "hint" in receipt:
         text = "eggcracker: {network_destination}: {hint}\n".format(**receipt)
-    written = _say_last(text)
+    try:
+        written = _say_last(text)
+    except OSError as error:
+        # A reader that has gone, as `grep -q` does, wants no receipt.
+        written = isinstance(error, ConnectionError) and not failure
     ctrl_c = (signal.SIGINT, _SI_KERNEL) in _interrupts_taken
     if ctrl_c and not isinstance(failure, Unproven):
         _die_of_ctrl_c()
@@ -4150,13 +4202,11 @@ def _run_main(options: _Json) -> int:
 def _say_last(text: str) -> bool:
     """Write to a standard error that the command may have filled, with no one reading."""
     _never_block_on(_STDERR)
-    with suppress(OSError):
-        left = _send(_STDERR, text.encode(), 1)
-        if left:
-            with suppress(OSError):  # it is no pipe, or is as large as it may be
-                fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, 2 * fcntl.fcntl(_STDERR, _F_GETPIPE_SZ))
-        return not _send(_STDERR, left, _PATIENCE - 1)
-    return False
+    left = _send(_STDERR, text.encode(), 1)
+    if left:
+        with suppress(OSError):  # it is no pipe, or is as large as it may be
+            fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, 2 * fcntl.fcntl(_STDERR, _F_GETPIPE_SZ))
+    return not _send(_STDERR, left, _PATIENCE - 1)
 
 
 def _never_block_on(fd: int) -> None:

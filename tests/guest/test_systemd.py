@@ -204,6 +204,19 @@ def test_a_scope_directly_below_a_user_manager_is_not_delegated_to_us(lab):
     assert result.proven("EXITED")["placement"] == "scope"
 
 
+def test_a_scope_has_no_limit_on_tasks_of_its_own(lab):
+    process = lab.running("ready(); idle()")
+    assert (process.owned / "pids.max").read_text() == "max\n"
+    process.terminate()
+    lab.result(process).proven(status=143)
+
+
+def test_a_delegated_unit_that_can_get_no_scope_is_told_of_tasks_max(lab):
+    unit = ["systemd-run", "-qGP", "--wait", "-pDelegate=pids", "--uid=nobody"]
+    result = lab.tool("run", "--tasks", 9, "--", "true", prefix=unit, tool=lab.public_tool())
+    assert "TasksMax=" in result.failed(125, "service_manager")["reason"]
+
+
 def test_the_backstop_allows_for_the_grace(lab):
     process = lab.running("ready(); idle()", "--timeout", "10m", "--grace", "5m")
     assert systemctl("show", "--value", "-pRuntimeMaxUSec", process.owned.name) == "15min 3s"

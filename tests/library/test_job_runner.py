@@ -203,3 +203,15 @@ def test_eight_runs_at_once_with_one_cancelled(lab):
 def test_a_host_that_ignores_sigchld_gets_the_status(lab):
     code = "signal.signal(signal.SIGCHLD, signal.SIG_IGN); answer(run(['sh', '-c', 'exit 3']))"
     assert embed(lab, code)["exit_status"] == 3
+
+
+def test_a_host_that_starts_a_thread_after_each_fork(lab):
+    """OpenTelemetry and debugpy do. Such a thread must not take the keeper's SIGCHLD."""
+    code = f"""
+        start = lambda: threading.Thread(target=idle, daemon=True).start()
+        os.register_at_fork(after_in_child=start)
+        tasks = {5 if lab.pids else None}
+        answer([run(["sh", "-c", "sleep 0.05; exit 3"], tasks=tasks) for _ in range(10)])"""
+    assert {(each["result"], each.get("exit_status")) for each in embed(lab, code)} == {
+        ("EXITED", 3)
+    }

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from embedder import embed
 from intercept import Intercepted, once
-from lab import SYSTEMD, assert_proven, mount_point, python
+from lab import SYSTEMD, assert_proven, in_mounts, mount_point, python
 from network import IPV4, IPV6
 
 
@@ -143,6 +143,18 @@ def test_the_first_file_in_path_that_can_be_executed_is_the_command(lab, path, s
     )
 
 
+def test_path_is_searched_with_the_rights_of_the_commands_user(lab):
+    """Root without its two DAC capabilities stands for root on NFS with root_squash."""
+    (folder := lab.dir / "home/bin").mkdir(parents=True)
+    (folder / "id").write_text("#!/bin/sh\necho mine\n")
+    (folder / "id").chmod(0o755)
+    os.chown(folder.parent, lab.uid, lab.uid), folder.parent.chmod(0o750)
+    squashed = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"]
+    flags = ["--allow-network", "--env", f"PATH={folder}:/usr/bin", "--"]
+    assert lab.run(*flags, "id", prefix=squashed).out == "mine\n"
+    lab.run(*flags, "missing", prefix=squashed).failed(127, "not_found")
+
+
 # ---- Offline, for programs that stay local ----
 
 # The caller's name is in no hosts file. It is printed again after the run.
@@ -154,6 +166,36 @@ def test_offline_the_machines_own_name_is_loopback(lab, network):
     code = "print(socket.gethostbyname(socket.gethostname())); socket.getfqdn()"
     result = lab.run("--", *python(code), prefix=NAMED)
     assert result.proven("EXITED") and result.out == "127.0.0.1\nunlisted\n"
+
+
+@pytest.mark.needs("hostname")
+@pytest.mark.parametrize("flags", [[], ["--block-network"]])
+@pytest.mark.parametrize(
+    "line, name",
+    [
+        ("127.0.1.1\tbox.example Unlisted # ours", "unlisted"),
+        ("192.0.2.7 unlisted", "localhost"),
+        ("127.0.1.1 unlisted2 # unlisted", "localhost"),
+    ],
+)
+def test_offline_it_keeps_a_name_that_is_on_loopback(lab, network, flags, line, name):
+    (lab.dir / "hosts").write_text(f"127.0.0.1 localhost\n\n{line}\n")
+    prefix = [*in_mounts("mount --bind hosts /etc/hosts"), *NAMED]
+    assert lab.run(*flags, "--", "hostname", prefix=prefix).out == f"{name}\nunlisted\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--block-network"]])
+def test_offline_localhost_resolves_and_every_interface_has_an_address(lab, network, flags):
+    code = """
+        print(socket.getaddrinfo("localhost", 80, socket.AF_INET, flags=socket.AI_ADDRCONFIG)[0][4])
+        entry = ctypes.c_void_p()
+        assert ctypes.CDLL(None).getifaddrs(ctypes.byref(entry)) == 0
+        entry = entry.value
+        while entry:
+            entry, _name, _flags, address = (ctypes.c_void_p * 4).from_address(entry)
+            assert address"""
+    result = lab.run(*flags, "--", *python(code))
+    assert result.proven("EXITED") and result.out == "('127.0.0.1', 80)\n"
 
 
 @pytest.mark.needs("hostname")

@@ -76,13 +76,14 @@ def test_a_terminal_that_was_found_raw_is_left_to_its_owner(lab, terminal):
     assert process.wait(30 * SLOW) == 143 and terminal.modes() == cooked
 
 
-def test_pipes_get_their_blocking_flags_back(lab):
+def test_a_pipe_is_made_blocking_again_and_never_non_blocking(lab):
+    """The flag that a run finds may be another job's, which clears it as it ends."""
     reader, writer = os.pipe()
     lab.undo.callback(os.close, reader), lab.undo.callback(os.close, writer)
     os.set_blocking(reader, False)
     code = "assert not os.get_blocking(0); os.set_blocking(0, True); os.set_blocking(1, False)"
     lab.tool(*run(lab, code), stdin=reader, stdout=writer).proven("EXITED")
-    assert (os.get_blocking(reader), os.get_blocking(writer)) == (False, True)
+    assert (os.get_blocking(reader), os.get_blocking(writer)) == (True, True)
 
 
 # ---- The background ----
@@ -193,6 +194,17 @@ def test_a_reader_that_never_comes_leaves_the_receipt_to_the_journal(lab):
     assert process.wait(30 * SLOW) == 125 and 0 < sum(milliseconds) < 10_000
     assert_proven(journalled(lab))
     assert journalled(lab)["exit_status"] == 143
+
+
+@pytest.mark.parametrize(
+    "error, command, status",
+    [("gone", "false", 1), ("gone", "missing", 125), ("full", "false", 125)],
+)
+def test_only_a_reader_that_has_gone_leaves_a_proven_run_its_status(lab, error, command, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer if error == "gone" else "/dev/full", "w") as stderr:
+        assert lab.run("--", command, stderr=stderr).status == status
 
 
 # ---- Preflight, as people paste it ----
