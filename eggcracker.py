@@ -27,7 +27,6 @@ if sys.hexversion < 0x03090000:  # the file keeps to the syntax of 3.6, so that 
 
 import ctypes
 import errno
-import functools
 import gc
 import hashlib
 import json
@@ -41,11 +40,15 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, Optional, Union
+from functools import cache, partial
+from math import inf
+from time import monotonic
+from typing import Any, NamedTuple, Optional, TypeVar, Union
 
 __version__ = "1.2.0"
 __all__ = ["Refused", "Unproven", "preflight", "probe"]
 _Json = dict[str, Any]
+_T = TypeVar("_T")
 
 
 def probe() -> _Json:
@@ -83,14 +86,16 @@ def _kill(
 
     attempt.act()
     try:
-        attempt.count(cgroup.members())
+        members = cgroup.members()
+        attempt.count(members)
+        attempt.note_target_pids(members.pids)
     finally:  # a failed count fails the attempt, but spares nothing
-        began = began or time.monotonic()
+        began = began or monotonic()
         _signal(
             held, signal.SIGSTOP
         )  # In a frozen cgroup this stays pending, and no parent is told.
         empty = _wait(strike)
-    milliseconds = round((time.monotonic() - began) * 1000, 3)
+    milliseconds = round((monotonic() - began) * 1000, 3)
     if empty:
         _wait(lambda: all(process.is_dead() for process in held))
     left = cgroup.members()
@@ -154,7 +159,17 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 _SYS_PIDFD_SEND_SIGNAL = 424  # by number, because some builds of Python lack these two
 _SYS_PIDFD_OPEN = 434
-_CAP_SYS_ADMIN = 1 << 21
+_CAPABILITIES = {
+    "CAP_DAC_OVERRIDE": 1,
+    "CAP_DAC_READ_SEARCH": 2,
+    "CAP_FOWNER": 3,
+    "CAP_SETGID": 6,
+    "CAP_SETUID": 7,
+    "CAP_NET_ADMIN": 12,
+    "CAP_SYS_PTRACE": 19,
+    "CAP_SYS_ADMIN": 21,
+    "CAP_CHECKPOINT_RESTORE": 40,
+}
 _FAN_REPORT_PIDFD = 0x80
 
 # ---- An attempt, and its receipt ----
@@ -162,7 +177,7 @@ _FAN_REPORT_PIDFD = 0x80
 
 class _Failure(Exception):
     def __init__(self, reason: str, code: str = "system_error", **more: Any) -> None:
-        super().__init__(_brief(reason))
+        super().__init__(_brief(reason, 750))
         self._code = code
         self.receipt = {**more, "reason_code": code, "reason": str(self)}
         self.receipt.setdefault("result", type(self).__name__.upper())
@@ -194,20 +209,24 @@ class _Attempt:
         self.undo = ExitStack()
         self.acted = False
         self.result = _REFUSED
-        self.is_public = mode == "probe"
+        self.mode = mode
         self.subject = _brief(subject)
         self.caveat = caveat  # what a success does not show
         self.cgroups: list[str] = []  # that the target is in, or is to be moved to
         self.way_out: Optional[str] = None
         self.archive: Callable[[_Json], None] = lambda receipt: None
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        self.notes: _Json = {"schema": "eggcracker.receipt.v1", "mode": mode, "time": now}
+        self.notes: _Json = {"schema": "eggcracker.receipt.v1", "mode": mode, "time": _utc_now()}
         self.note(source_sha256=None, source_commit=None, trigger=trigger, target_processes=None)
         self.note(authority=None, authority_reason=None, **dict.fromkeys(_Proof._fields))
+        self.note_target_pids(None)
 
     def note(self, **facts: Any) -> None:
         """Notes go in the receipt, and decide nothing."""
         self.notes.update(facts)
+
+    def note_target_pids(self, pids: Optional[Iterable[int]]) -> None:
+        if self.mode in ("kill", "watch"):
+            self.note(target_pids=None if pids is None else sorted(pids)[:_MOST_PIDS])
 
     def check_host(self) -> "_Host":
         """Every acting command starts here, with preflight's required checks."""
@@ -241,7 +260,7 @@ class _Attempt:
         kind = Unproven if self.acted else Refused
         self.result = _UNPROVEN if self.acted else _REFUSED
         failure = kind(reason, code, **self.receipt())
-        if self.is_public or code == "not_found":  # publish no path, and no mistyped command
+        if self.mode == "probe" or code == "not_found":  # publish no path, and no mistyped command
             failure.receipt.update(reason=None, pids=None)
         return failure
 
@@ -263,6 +282,10 @@ class _Attempt:
             raise self.fail(error) from error
 
 
+def _utc_now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
 def _explain(error: BaseException) -> tuple[str, str]:
     """The reason and the reason code for any error."""
     number = getattr(error, "errno", None)
@@ -271,7 +294,10 @@ def _explain(error: BaseException) -> tuple[str, str]:
     if isinstance(error, (TypeError, ValueError)):
         return f"{error}; check the arguments", "bad_value"
     if isinstance(error, PermissionError):
-        return f"{error}; use sudo, on a host that passes --preflight-only", "privilege"
+        return (
+            f"{error}; {_advice('use sudo, on a host that passes --preflight-only')}",
+            "privilege",
+        )
     if number == errno.ENODEV:
         return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
     if number in _OUT_OF_DESCRIPTORS:
@@ -279,10 +305,24 @@ def _explain(error: BaseException) -> tuple[str, str]:
     return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
 
 
-def _brief(value: object) -> str:
-    """One short line of ASCII, whatever a workload has named its files."""
+def _advice(otherwise: str) -> str:
+    """What to do about a denied call. Root is told which capabilities it lacks, if any."""
+    with suppress(OSError):
+        missing = _missing_capabilities(*_CAPABILITIES)
+        if missing and os.geteuid() == 0:
+            return f"root lacks {missing} here, so grant what is needed"
+    return otherwise
+
+
+def _missing_capabilities(*names: str) -> str:
+    effective = int(_status(os.getpid(), "CapEff"), 16)
+    return ", ".join(name for name in names if not effective & (1 << _CAPABILITIES[name]))
+
+
+def _brief(value: object, ends: int = 150) -> str:
+    """One short line of ASCII, whatever a workload has named its files. The middle is cut out."""
     text = re.sub(r"[^ -~]", "?", str(value))
-    return re.sub(r"^(.{150}).+(.{150})$", r"\1...\2", text)
+    return re.sub(rf"^(.{{{ends}}}).+(.{{{ends}}})$", r"\1...\2", text)
 
 
 def _heed_interrupts() -> None:
@@ -316,7 +356,7 @@ def _way_out(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
     return None
 
 
-@functools.cache  # a watch goes on with this code after its file is replaced
+@cache  # a watch goes on with this code after its file is replaced
 def _source() -> _Json:
     digest = None
     with suppress(FileNotFoundError):  # it was piped into Python
@@ -388,30 +428,34 @@ def _is_gone(path: str) -> bool:
     return False
 
 
-def _readable(fds: Iterable[int], seconds: float = 0) -> set[int]:
-    """The descriptors that can be read, or have an error, within this time. -1 is for ever."""
+def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
+    """The descriptors that have their event, or an error, within this time. -1 is for ever."""
     poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
+    for fd, event in events.items():
+        poller.register(fd, event)
     return {fd for fd, _ in poller.poll(seconds * 1000)}
+
+
+def _readable(fds: Iterable[int], seconds: float = 0) -> set[int]:
+    return _poll(dict.fromkeys(fds, select.POLLIN), seconds)
 
 
 def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
     """Look again and again, because cgroup notifications come at least 10 ms apart."""
-    start = time.monotonic()
+    start = monotonic()
     while not condition():
-        elapsed = time.monotonic() - start
+        elapsed = monotonic() - start
         if elapsed > seconds:
             return False
         time.sleep(min(0.0001 + elapsed / 20, 0.02))
     return True
 
 
-def _within(seconds: float, items: Iterable[Any]) -> Iterator[Any]:
+def _within(seconds: float, items: Iterable[_T]) -> Iterator[_T]:
     """Bound a listing in time, since a kill may be waiting for it."""
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     for item in items:
-        if time.monotonic() > deadline:
+        if monotonic() > deadline:
             raise TimeoutError("there is too much to list")
         yield item
 
@@ -639,7 +683,7 @@ def _keep(host: _Host, unit: str, supervisor: int, link: socket.socket) -> None:
             _write(f"{site.directory}/target/cgroup.kill", 1)
         return _remove(f"{site.directory}/target")
 
-    _wait(clear, float("inf"))
+    _wait(clear, inf)
     if not site.managed and not _remove(site.directory):  # so we are in it, and must step out
         _move(0, os.path.dirname(site.directory))
         _wait(lambda: _remove(site.directory))
@@ -653,7 +697,7 @@ class _Keeper:
         self.host = host
         self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
         supervisor = _Process(attempt.undo, os.getpid()).fd
-        role = functools.partial(keep, host, self.unit, supervisor)
+        role = partial(keep, host, self.unit, supervisor)
         self.process, self.link = _spawn(attempt.undo, role, supervisor, *fds)
 
     def answers(self) -> bool:
@@ -819,7 +863,7 @@ def _see_operator(name: str) -> _Seen:
 def _see_offline_boundary() -> _Seen:
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         return False, "no access to /dev/net/tun"
-    if int(_status(os.getpid(), "CapEff"), 16) & _CAP_SYS_ADMIN:
+    if not _missing_capabilities("CAP_SYS_ADMIN"):
         return True, "/dev/net/tun and CAP_SYS_ADMIN"
     return None, "/dev/net/tun; user namespaces were not tried"
 
@@ -986,8 +1030,12 @@ _Path = Union[str, os.PathLike[str]]
 
 def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = None) -> _Json:
     """Kill a running process, its descendants and the sessions that they lead, and prove it."""
-    with _Attempt("kill", "operator", f"The tree of pid {pid}", _TREE_CAVEAT) as attempt:
-        target = _Target(attempt, attempt.check_host())
+    caveat = (
+        "this covers each descendant that was seen and each session that one of them leads, "
+        "but not what had left those, and a manager may restart it"
+    )
+    with _Attempt("kill", "operator", f"The tree of pid {pid}", caveat) as attempt:
+        target = _Target(attempt, attempt.check_host(), takes_sessions=True)
         if not isinstance(pid, int) or not 0 < pid < 2**31:
             raise Refused(f"{pid!r} is not a pid; give one positive process id", "bad_pid")
         with suppress(ProcessLookupError):
@@ -1063,7 +1111,7 @@ def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
     target.attempt.act()
     members = cgroup.members()
     # cgroup.kill can miss a process whose main thread has exited, so those are held by pidfd too.
-    target.hold(members.pids - members.threads, functools.partial(_contains, target.host, cgroup))
+    target.hold(members.pids - members.threads, partial(_contains, target.host, cgroup))
     _kill(target.attempt, keeper, cgroup, target.held.values())
 
 
@@ -1074,7 +1122,7 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     _write(f"{owned.path}/cgroup.freeze", 1)
     procs_fd = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
     _begin_to_act(target)
-    began = time.monotonic()
+    began = monotonic()
     moved: set[_Process] = set()
 
     def move_members() -> None:
@@ -1124,6 +1172,8 @@ def _kill_all_after_failure(target: "_Target") -> None:
     for process in target.held.values():
         with suppress(OSError):
             process.signal(signal.SIGKILL)
+    if target.held:
+        target.attempt.note_target_pids(target.held)
 
 
 def _require_runs_removed(target: "_Target") -> None:
@@ -1146,10 +1196,6 @@ def _bring(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) ->
             raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
 
 
-_TREE_CAVEAT = (
-    "this covers each descendant that was seen and each session that one of them leads, "
-    "but not what had left those, and a manager may restart it"
-)
 _OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
 _MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
 _OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
@@ -1164,9 +1210,10 @@ _CAPTURE_LOCK = threading.Lock()  # a host's threads take turns to lift the desc
 class _Target:
     """What was named, and all that is found to belong to it. It neither signals nor moves."""
 
-    def __init__(self, attempt: _Attempt, host: _Host) -> None:
+    def __init__(self, attempt: _Attempt, host: _Host, takes_sessions: bool = False) -> None:
         self.attempt = attempt
         self.host = host
+        self.takes_sessions = takes_sessions
         self.home = f"{host.mount}{host.home}/"  # where our own cgroup would go
         self.own_line = {os.getpid(), *_ancestors(os.getpid())}
         self.held: dict[int, _Process] = {}  # parents first, zombies too
@@ -1247,13 +1294,13 @@ class _Target:
         One that ended before it could be held is returned too, since it may have left a child."""
         new = self.survey_tree() if self.is_tree else []
         for cgroup in self.cgroups:
-            is_inside = functools.partial(_contains, self.host, cgroup)
+            is_inside = partial(_contains, self.host, cgroup)
             new += self.hold(sorted(cgroup.members().pids), is_inside)
         return new
 
     def survey_tree(self) -> list[int]:
         now = _ticks()
-        sessions = functools.cache(_sessions)  # Few trees need all of /proc to be read.
+        sessions = cache(_sessions)  # Few trees need all of /proc to be read.
 
         def is_the_child(pid: int) -> bool:
             """If it began before the listing, the pid was not reused, whoever its parent is now."""
@@ -1268,7 +1315,8 @@ class _Target:
                 continue
             found = self.hold(children, is_the_child)
             with suppress(ProcessLookupError):
-                if os.getsid(member.pid) == member.pid:  # All in a session descend from its leader.
+                # All in a session descend from its leader.
+                if self.takes_sessions and os.getsid(member.pid) == member.pid:
                     found += self.hold(
                         sessions()[member.pid], lambda pid: self.holds(os.getsid(pid))
                     )
@@ -1282,7 +1330,8 @@ def _require_movable(origin: str, destination: str) -> None:
     if ".." in origin.split("/"):  # This is how /proc names a cgroup outside our namespace.
         raise Refused(f"the target is {_OUTSIDE_NAMESPACE}", "protected")
     if not os.access(f"{os.path.commonpath([origin, destination])}/cgroup.procs", os.W_OK):
-        raise Refused("the target is outside your delegated cgroups; use sudo", "privilege")
+        reason = f"the target is outside your delegated cgroups; {_advice('use sudo')}"
+        raise Refused(reason, "privilege")
 
 
 def _cgroup_directory(host: _Host, path: str) -> str:
@@ -1336,13 +1385,14 @@ class _Stat(NamedTuple):
     group: int
     foreground: int  # the group that has its terminal
     flags: int
-    started: int  # in clock ticks since boot
+    started: int  # This is in clock ticks since boot.
+    stack: int  # This is the address at which its stack begins.
 
 
 def _stat(pid: int) -> _Stat:
     after_name = _proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
     state, parent, group, _, _, foreground, flags, *rest = after_name.split()
-    return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12])))
+    return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12], rest[18])))
 
 
 def _ticks(seconds_ago: float = 0) -> int:
@@ -1528,7 +1578,7 @@ def _ask_to_end(host: _Host, cgroup: _Cgroup, number: int) -> None:
     _wait(lambda: b"frozen 1" in os.pread(cgroup.events, 256, 0), 0.25)  # a D task never freezes
     for pid in cgroup.members().pids:
         with ExitStack() as undo:
-            process = _hold(undo, pid, functools.partial(_contains, host, cgroup))
+            process = _hold(undo, pid, partial(_contains, host, cgroup))
             if process:
                 process.signal(number)
                 process.signal(signal.SIGCONT)
@@ -1694,7 +1744,7 @@ class _Run:
         self.wire, far = socket.socketpair(type=socket.SOCK_SEQPACKET)  # to the gate and the reaper
         undo.enter_context(self.wire).settimeout(_PATIENCE)
         with far:
-            role = functools.partial(_keep_run, launch, streams, far)
+            role = partial(_keep_run, launch, streams, far)
             self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
         self.child = _Stranger(undo, _hear(self.wire))
         self.cgroup = self.keeper.make_cgroup(self.child, limits=_scope_settings(limits))
@@ -1768,7 +1818,7 @@ class _Run:
     def list_escaped(self) -> set[int]:
         """The keeper is the subreaper, so every descendant of the command stays below it, in
         whichever cgroup. Another eggcracker may have moved them to kill them, so wait for that."""
-        list_living = functools.partial(_living_children, self.keeper.process.pid)
+        list_living = partial(_living_children, self.keeper.process.pid)
         return set() if _wait(lambda: not list_living()) else list_living()
 
     def await_ending(self, deadline: int) -> bool:
@@ -1791,11 +1841,11 @@ class _Run:
             self.alarms.pop(deadline, None)
             _ask_to_end(self.keeper.host, self.cgroup, self.ending.warning)
             if self.ending.trigger == "signal":
-                self.deaf_until = time.monotonic() + _ECHO_SECONDS
+                self.deaf_until = monotonic() + _ECHO_SECONDS
             last = self.await_empty(grace)
             if last is _TRIPPED:
                 self.end_as(last)
-        if grace and first not in (_TRIPPED, _KEEPER_LOST):
+        if grace and first not in (_TRIPPED, _KEEPER_LOST) and self.ending is not _KILLED_ELSEWHERE:
             self.attempt.note(ended_within_grace=last is _OVER)
         return last is _OVER
 
@@ -1806,19 +1856,19 @@ class _Run:
         """Sleep until there is a reason to kill. `sign` is the event that comes with `is_over`."""
         fds = filter(None, [self.interrupts, self.tun, *self.alarms])
         events = {**dict.fromkeys(fds, select.POLLIN), **sign}
-        deadline = time.monotonic() + seconds
+        deadline = monotonic() + seconds
         while True:
             over = is_over()  # asked first, so that no packet of it is still to come
             if self.tripped():
                 return _TRIPPED
             number = _take_interrupt()
-            if number and time.monotonic() > self.deaf_until:
+            if number and monotonic() > self.deaf_until:
                 return _Ending("signal", 128 + number, number)
             if over:
                 return _OVER
             for fd in _readable(self.alarms):
                 return self.alarms.pop(fd)
-            left = deadline - time.monotonic()
+            left = deadline - monotonic()
             if left <= 0:
                 return _DEADLINE
             _poll(events, min(left, 86400))  # poll counts milliseconds in an int
@@ -1873,13 +1923,6 @@ def _timer(undo: ExitStack, seconds: float) -> int:
     return timer
 
 
-def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
-    poller = select.poll()
-    for fd, event in events.items():
-        poller.register(fd, event)
-    return {fd for fd, _ in poller.poll(seconds * 1000)}
-
-
 # ---- The keeper of a run, which is also the command's parent and the reaper of its orphans ----
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -1898,11 +1941,11 @@ def _keep_run(
     """Fork the gate, which so leads no session or group, as under timeout(1). Then keep it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    command = _fork(functools.partial(_gate, launch, streams), wire)
+    command = _fork(partial(_gate, launch, streams), wire)
     for fd in streams.values():
         os.close(fd)
     # The supervisor's one ping comes after the kill, so until then there is only reaping to do.
-    reap = functools.partial(_reap_until, [link.fileno(), supervisor], host, command, wire)
+    reap = partial(_reap_until, [link.fileno(), supervisor], host, command, wire)
     with suppress(OSError):
         reap()
     _keep(host, unit, supervisor, link)
@@ -1941,9 +1984,10 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
         tun = None if launch.allow else _go_offline(launch)
         if os.geteuid() == 0:
             _become(launch.account.pw_uid, launch.groups)
-        _keep_only(0)
+        _drop_capabilities()
     except OSError as error:
-        raise Refused(f"cannot confine it: {error}; see --preflight-only", "admission") from None
+        reason = f"cannot confine it: {error}; {_advice('see --preflight-only')}"
+        raise Refused(reason, "admission") from None
     finally:
         wire.recv(16)  # even on a failure, we must keep our pid until we have been moved by it
     try:
@@ -1998,15 +2042,14 @@ def _interpreter(program: str) -> str:
         return "".join(re.findall(r"^#![ \t]*([^ \t\n]+)", os.fsdecode(file.read(256))))
 
 
-def _keep_only(capabilities: int) -> None:
-    high, low = divmod(capabilities, 2**32)
-    sets = struct.pack("6I", low, low, 0, high, high, 0)  # effective, permitted, inheritable
-    _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), sets)
+def _drop_capabilities() -> None:
+    no_capabilities = bytes(24)  # These are the effective, permitted and inheritable sets.
+    _libc("capset", struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0), no_capabilities)
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
-def _prctl(option: int, value: int, pointer: Optional[bytes] = None) -> None:
-    _libc("prctl", option, ctypes.c_ulong(value), pointer, None, None)
+def _prctl(option: int, value: int) -> None:
+    _libc("prctl", option, ctypes.c_ulong(value), None, None, None)
 
 
 # ---- What is to run, and within which limits ----
@@ -2436,21 +2479,29 @@ def _judge_packet(tun: int, packet: bytes) -> Optional[_Json]:
 # ==== 4 File formats: is this file a model, or a runtime? This part only reads ====================
 
 import enum
+from typing import cast
 
 
-def _examine(path: str, parse: Callable[[int], Any]) -> Any:
+def _examine(path: str, parse: Callable[[int], _T], flags: int = 0) -> Optional[_T]:
     """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
     with ExitStack() as undo:
-        return _examine_held(undo, _open(undo, path, _O_PATH), parse)
+        return _examine_held(undo, _open(undo, path, _O_PATH), parse, flags)
 
 
-def _examine_held(undo: ExitStack, held: int, parse: Callable[[int], Any]) -> Any:
+def _examine_held(
+    undo: ExitStack, held: int, parse: Callable[[int], _T], flags: int
+) -> Optional[_T]:
     info = os.fstat(held)
     # To read in /proc or /sys can consume something. Their files claim no size, or one page.
     is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
     if is_virtual or not stat.S_ISREG(info.st_mode):
         return None
-    return parse(_open(undo, f"/proc/self/fd/{held}", os.O_NONBLOCK))
+    return parse(_open(undo, f"/proc/self/fd/{held}", os.O_NONBLOCK | flags))
+
+
+def _list_folder(path: str, flags: int = 0) -> list[str]:
+    with ExitStack() as undo:
+        return os.listdir(_open(undo, path, os.O_DIRECTORY | flags))
 
 
 def _identity(info: os.stat_result) -> str:
@@ -2462,14 +2513,14 @@ _O_PATH = 0o10000000  # Some builds of Python lack this constant.
 _MIB = 1 << 20
 _REMEMBERED_FILES = 4096
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_parsed: dict[tuple[object, str], Any] = {}
+_parsed: dict[tuple[object, str], object] = {}
 
 
-def _once(parse: Callable[[int], Any], fd: int) -> Any:
+def _cached(parse: Callable[[int], _T], fd: int) -> _T:
     """Parse each content once, however often it is opened."""
     info = os.fstat(fd)
     with suppress(KeyError):
-        return _parsed[parse, _identity(info)]
+        return cast(_T, _parsed[parse, _identity(info)])
     is_settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
     answer = parse(fd)
     if len(_parsed) >= _REMEMBERED_FILES:
@@ -2508,9 +2559,9 @@ class _Model(NamedTuple):
 def _model(fd: int) -> Optional[_Model]:
     head = os.pread(fd, 24, 0)  # this is all that nearly every file costs
     if head.startswith(b"GGUF"):
-        name, holds = "gguf", _once(_gguf_holds, fd)
+        name, holds = "gguf", _cached(_gguf_holds, fd)
     elif head[7:8] == b"\0" and head[8:].lstrip()[:1] in (b"{", b""):
-        name, holds = "safetensors", _once(_safetensors_holds, fd)
+        name, holds = "safetensors", _cached(_safetensors_holds, fd)
     else:
         return None
     info = os.fstat(fd)
@@ -2536,7 +2587,7 @@ def _safetensors_holds(fd: int) -> Optional[_Holds]:
     for piece in _pieces(fd, 8, length) if length <= min(_LONGEST_HEADER, size - 8) else ():
         if re.search(rb'"data_offsets"\s*:\s*\[', piece):  # in a JSON string, quotes are escaped
             holds = _Holds.DATA
-            if size >= _MIB and re.search(rb'weight"\s*:\s*\{', piece):
+            if size >= _MIB and re.search(rb'[".]weight"\s*:\s*\{', piece):
                 return _Holds.WEIGHTS
     return holds
 
@@ -2680,6 +2731,10 @@ class _Elf:
 
 # ==== 5 Approvals: records, what they bind, the marks on their runs, and revoke ===================
 
+from collections import Counter
+
+_OUTPUT_WORDS = {"out", "output", "outfile", "save"}
+_MOST_ENTRIES = 1024  # Only this many files are looked at in a folder that an argument names.
 _OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
 _MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
 _LARGEST_RECORD = 4 * _MIB
@@ -2692,6 +2747,8 @@ class _Permit(NamedTuple):
     otherwise: str  # why any other model is not approved, and what to do
     identities: Collection[str] = ()  # of the very files that were checked at the gate
     digests: Collection[str] = ()
+    arguments: Collection[str] = ()
+    name: Optional[str] = None
 
 
 _NO_PERMIT = _Permit("it was not started by `run --approval`; approve it, and start it that way")
@@ -2718,7 +2775,9 @@ class _Approvals:
         if os.path.lexists(path):
             raise Refused(f"{name} is approved already; revoke it first", "approval")
         try:
-            record = _record(name, _bind(_pin(launch), _find_models(models)))
+            approved = _find_models(models)
+            _require_named_models(launch, approved)
+            record = _record(name, _bind(_pin(launch), approved))
             text = json.dumps(record, indent=2)
             if not record["binding"]["executable"]:
                 raise Refused(f"{launch.argv[0]} is no program; check it", "not_executable")
@@ -2784,7 +2843,7 @@ class _Approvals:
         except OSError as error:
             doubts.append(f"not every cgroup could be read ({error})")
         for directory in runs:
-            receipt, failure = _outcome(functools.partial(kill_cgroup, directory))
+            receipt, failure = _outcome(partial(kill_cgroup, directory))
             if isinstance(failure, Refused) and _is_gone(directory):
                 continue  # it has ended by itself, and only an empty cgroup can be removed
             kills.append(receipt)
@@ -2821,28 +2880,31 @@ class _Approvals:
         with suppress(*missing, ValueError, LookupError, TypeError, RecursionError):
             _require_fixed(self.folder)
             _require_fixed(path)
-            record: _Json = _examine(path, lambda fd: json.loads(os.read(fd, _LARGEST_RECORD)))
+            text = _examine(path, lambda fd: os.read(fd, _LARGEST_RECORD))
+            record: _Json = json.loads(text or "")
             if record == _record(name, record["binding"]):
                 return record
         raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
 
     def permit(self, run: str) -> _Permit:
         """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
-        if not _is_capable(_CAP_SYS_ADMIN) and self.listing()["approvals"]:
+        if _missing_capabilities("CAP_SYS_ADMIN") and self.listing()["approvals"]:
             raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
-        otherwise, identities, digests = _NO_PERMIT.otherwise, [], []
-        for mark in _read_marks(run):
-            problem = "is revoked or damaged; see `approvals`"
+        otherwise, identities, digests, arguments, name = _NO_PERMIT.otherwise, [], [], [], None
+        for mark in _read_marks(run):  # The cgroup of a kill can have several.
+            problem = f"is revoked or damaged, or is not in {self.folder}; check --state-dir"
             with suppress(Refused):
                 record = self.load(mark["name"])
-                problem = "was replaced; start it again"
+                problem = f"was replaced, or is not the one in {self.folder}; start it again"
                 if record["seal"] == mark["seal"]:
                     problem = "does not cover this model's content; approve it afresh"
+                    name = mark["name"]
                     identities += mark["models"]
                     digests += record["binding"]["models"].values()
-            otherwise = f"its approval {mark['name']} {problem}"
-        os.stat(run)  # of a cgroup that is gone or out of sight, we cannot tell
-        return _Permit(otherwise, identities, digests)
+                    arguments += _named(record["binding"]["arguments"])
+            otherwise = _brief(f"its approval {mark['name']} {problem}")
+        os.stat(run)  # If the cgroup is gone or out of sight, we cannot tell, so this raises.
+        return _Permit(otherwise, identities, digests, set(arguments), name)
 
 
 class _ApprovedLaunch:
@@ -2865,9 +2927,7 @@ class _ApprovedLaunch:
         models = {path: _model_at(path) for path in binding["models"]}
         self.identities = [model.identity for model in models.values() if model]
         now = _bind(self.launch, [os.path.realpath(path) for path in models if models[path]])
-        differences = ", ".join(key for key in now if now[key] != binding[key])
-        if differences:
-            raise Refused(f"not as approved: {differences}; compare with `approvals`", "approval")
+        _require_same(now, binding)
 
     def mark(self, undo: ExitStack, cgroup: _Cgroup) -> None:
         """Mark, and then read the record again. `revoke` deletes the record and then looks for
@@ -2899,7 +2959,7 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
     if uid == 0:
         reason = "root can replace any file, so its workloads cannot be approved; name another user"
         raise Refused(reason, "replaceable")
-    digests = {path: _digest(path) for path in dict.fromkeys(models)}
+    digests = {path: _digest_at(path) for path in dict.fromkeys(models)}
 
     def bound(names: Iterable[str]) -> dict[str, str]:
         files = {}
@@ -2907,7 +2967,7 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
             path = os.path.join(os.getcwd(), launch.cwd, name)
             if os.path.isfile(path) and os.path.realpath(path) not in digests:
                 _require_fixed(path, uid)
-                files[os.path.realpath(path)] = _digest(path)
+                files[os.path.realpath(path)] = _digest_at(path)
         return files
 
     (program,) = launch.programs
@@ -2923,9 +2983,31 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
     }
 
 
+def _require_same(now: _Json, approved: _Json) -> None:
+    differences = ", ".join(key for key in now if now[key] != approved[key])
+    files = set()
+    for key in ("executable", "files", "models"):  # Each of these maps real paths to digests.
+        files |= {path for path, _ in now[key].items() ^ approved[key].items()}
+    if differences:
+        what = ", ".join(sorted(files)) or "the launch"
+        reason = f"not as approved: {differences}; compare {what} with `approvals`"
+        raise Refused(reason, "approval")
+
+
 def _named(argv: list[str]) -> list[str]:
     """What could be a path: each argument, and the value in --option=value."""
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
+
+
+def _input_names(argv: list[str]) -> list[str]:
+    """What could be a path, but for the values of -o, --output and the like."""
+    words = Counter(_named(argv))
+    for word, following in zip(argv, argv[1:]):
+        option, equals, value = word.partition("=")
+        is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
+        if option == "-o" or is_long:
+            words[value if equals else following] -= 1
+    return [word for word, count in words.items() if count > 0]
 
 
 def _pin(launch: _Launch) -> _Launch:
@@ -2955,16 +3037,20 @@ def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) ->
         _require_fixed(parent, uid, above=True)
 
 
-def _digest(path: str, progress: Callable[[], object] = lambda: None) -> str:
+def _digest(fd: int, on_progress: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        for piece in iter(lambda: file.read(_MIB), b""):
-            digest.update(piece)
-            progress()
+    for piece in iter(lambda: os.read(fd, _MIB), b""):
+        digest.update(piece)
+        on_progress()
     return digest.hexdigest()
 
 
-def _model_at(path: str) -> Any:
+def _digest_at(path: str) -> str:
+    with ExitStack() as undo:
+        return _digest(_open(undo, path))
+
+
+def _model_at(path: str) -> Optional[_Model]:
     try:
         return _examine(path, _model)
     except OSError as error:
@@ -2992,21 +3078,38 @@ def _find_models(paths: Iterable[str]) -> set[str]:
     return found
 
 
+def _require_named_models(launch: _Launch, approved: set[str]) -> None:
+    """Refuse a command that names a model which is not approved, since `watch` would kill it.
+    A folder counts if it holds models, and none of them is approved."""
+    for name in _input_names(launch.argv):
+        paths = [name]
+        if os.path.isdir(name):
+            paths = [f"{name}/{entry}" for entry in _list_folder(name)[:_MOST_ENTRIES]]
+        models = {os.path.realpath(path) for path in paths if _holds_weights(path)}
+        if models and models.isdisjoint(approved):
+            raise Refused(f"the command names the model {name}; add it to --model", "bad_value")
+
+
+def _holds_weights(path: str) -> bool:
+    model = _model_at(path)
+    return model is not None and model.holds is _Holds.WEIGHTS
+
+
 def _read_marks(run: str) -> list[_Json]:
     return [json.loads(mark) for mark in _marks(run)]
 
 
-def _is_capable(capabilities: int) -> bool:
-    """In a user namespace, capabilities reach neither marks nor other processes' files."""
-    is_first_namespace = _read("/proc/self/uid_map").split() == ["0", "0", str(2**32 - 1)]
-    missing = capabilities & ~int(_status(os.getpid(), "CapEff"), 16)
-    return is_first_namespace and not missing
+def _require_capabilities(purpose: str, *names: str) -> None:
+    missing = _missing_capabilities(*names)
+    # In a user namespace, capabilities reach neither marks nor other processes' files.
+    if missing or _read("/proc/self/uid_map").split() != ["0", "0", str(2**32 - 1)]:
+        reason = f"{purpose} takes {missing or ', '.join(names)}; use sudo, in no user namespace"
+        raise Refused(reason, "privilege")
 
 
 def _require_sight_of_marks(mount: str) -> bool:
     """Refuse unless we see every cgroup, or at least our container's. Says whether it is all."""
-    if not _is_capable(_CAP_SYS_ADMIN):
-        raise Refused("without CAP_SYS_ADMIN, approved runs cannot be seen; use sudo", "privilege")
+    _require_capabilities("seeing approved runs", "CAP_SYS_ADMIN")
     if _is_gone(f"{mount}/cgroup.type"):  # only the true root lacks it
         return True
     with suppress(PermissionError):
@@ -3023,337 +3126,577 @@ def _is_unlocked(record: int) -> bool:
     return False
 
 
-# ==== 6 Observer: the disarmed child that hears of opens and looks at processes ===================
+# ==== 6 Observer: the child process that learns of opens and looks at processes ===================
 #
-# Its main thread reads no workload's file. Jobs do, each in a thread of its own, and they tell the
-# supervisor what they find.
+# The observer only reads, and sends what it finds to the supervisor in part 7. A listener thread
+# for each fanotify group notes which files a process has opened, and puts that process in a queue.
+# One worker thread gives each queued process a short turn. A sweep gives every process a turn.
+# Any read of a workload's file can hang, so a thread that is stuck is replaced by a new one.
 
-from collections import Counter, OrderedDict
+import queue
+from collections import OrderedDict, deque
+from contextlib import contextmanager
 
-
-def _scan_once(uids: set[int], link: socket.socket) -> None:
-    _disarm()
-    observer = _Observer(link, uids)
-    observer.submit(observer.sweep, iter(_pids()))
-    _wait(observer.relieve, float("inf"))
-    _tell(link, ["end", {}])
-
-
-def _watch_forever(uids: set[int], groups: list[int], link: socket.socket) -> None:
-    sys.setswitchinterval(0.001)
-    undo = ExitStack()  # never closed: our child ends when we do
-    _lift_descriptor_limit(undo)  # each event brings a pidfd
-    _, news = _spawn(undo, functools.partial(_cover, groups, link), link.fileno(), *groups)
-    _disarm()
-    _Listener(link, uids).serve(groups, news)
-
-
-_HANG_SECONDS = 1.0
 _SWEEP_SECONDS = 15
-_MOST_HUNG = 256  # threads
-_MOST_OPENS = 1 << 17  # of one process, that wait to be followed
-_REMEMBERED_MODELS = 256  # for each process
-_FOLDER_ENTRIES = 1024
-_PF_EXITING = 0x4
-
-_CAP_DAC_READ_SEARCH = 1 << 2
-_CAP_SYS_PTRACE = 1 << 19
-_CAP_CHECKPOINT_RESTORE = 1 << 40
-_READING = _CAP_DAC_READ_SEARCH | _CAP_SYS_PTRACE | _CAP_CHECKPOINT_RESTORE
-_PR_SET_SECCOMP = 22
-_SECCOMP_MODE_FILTER = 2
-_SECCOMP_RET_ERRNO = 0x00050000
-_SECCOMP_RET_ALLOW = 0x7FFF0000
-_BPF_LOAD_WORD = 0x20
-_BPF_JUMP_IF_EQUAL = 0x15
-_BPF_RETURN = 0x06
-# kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo and ptrace
-_SIGNALLING_CALLS = {
-    "x86_64": (62, 200, 234, 129, 297, 101),
-    "aarch64": (129, 130, 131, 138, 240, 117),
-}
+_TURN_SECONDS = 0.1  # After this long, a new worker takes over the queue.
+_HANG_SECONDS = 1.0  # After this long without progress, a read counts as hung.
+_Task = Callable[[], None]
 
 
-def _disarm() -> None:
-    """Keep the capabilities that reading needs. To signal root takes none, hence the filter."""
-    _keep_only(_READING)
-    step = struct.Struct("HBBI")  # sock_filter: code, jump if true, jump if false, operand
-    steps = [step.pack(_BPF_LOAD_WORD, 0, 0, 0)]  # the number of the call
-    for number in (_SYS_PIDFD_SEND_SIGNAL, *_SIGNALLING_CALLS.get(os.uname().machine, ())):
-        steps.append(step.pack(_BPF_JUMP_IF_EQUAL, 0, 1, number))
-        steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ERRNO | errno.EPERM))
-    steps.append(step.pack(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW))
-    code = ctypes.create_string_buffer(b"".join(steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))  # sock_fprog
-    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program)
+class _Observer:
+    """The observer of `scan` runs `sweep_once`, and that of `watch` runs `watch`."""
 
+    def __init__(self, uids: set[int], approvals: _Approvals, groups: list[int]) -> None:
+        self.uids = uids
+        self.approvals = approvals
+        self.groups = groups  # The first of these fanotify groups gives handles. There may be none.
+        self.outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.queue = _Queue()
+        self.mounts = _Mounts(self)
+        self.histories: dict[int, dict[tuple[int, int], _History]] = {}
+        self.digests: dict[str, str] = {}  # These are the SHA-256 of models, by their identity.
+        self.hashing: dict[str, float] = {}  # An unfinished hash has the time of its last progress.
+        self.sweep_cache = _Cache({}, {})
+        self.sweep_wanted = threading.Event()
 
-# ---- Jobs, and their threads ----
+    def sweep_once(self) -> None:
+        self.sweep()
+        _wait(self.queue.is_idle, inf)
+        self.send("end")
 
-_Job = tuple[Callable[["_Reader", Any], None], Any]  # a method, and its argument
+    def watch(self) -> None:
+        _lift_descriptor_limit(ExitStack())  # Each event brings a pidfd.
+        if self.groups:
+            self.mounts.start()
+        while True:
+            self.sweep()
+            _wait(self.queue.is_idle, 1)
+            self.send("swept")
+            time.sleep(1)
+            self.sweep_wanted.wait(_SWEEP_SECONDS - 1 if self.groups else 0)
 
+    def serve(self, task: _Task, link: socket.socket) -> None:
+        """The main thread starts the others and passes on their messages, so only it ever waits for
+        the supervisor. It ends the observer once a message cannot be sent."""
+        workers = [_Worker(self, self.wait_for_turn, _TURN_SECONDS)]
+        for group in self.groups:
+            workers.append(_Worker(self, _Listener(self, group).wait, _HANG_SECONDS))
+        self.start_thread(task)
+        next_check = 0.0
+        while True:
+            with suppress(queue.Empty):
+                _tell(link, self.outbox.get(timeout=_TURN_SECONDS))
+            workers = [worker.replaced_if_stuck() for worker in workers]
+            if monotonic() > next_check:
+                next_check = monotonic() + _HANG_SECONDS / 2
+                self.report_hung_turns()
+                self.send("alive")
 
-class _Crew:
-    """Runs each job in a thread of its own, so that a slow one delays no other. If a read hangs,
-    the job starts again without that read."""
+    def send(self, event: str, **facts: object) -> None:
+        self.outbox.put([event, facts])
 
-    def __init__(self, link: socket.socket, on_trouble: Callable[[int, str], None]) -> None:
-        self.link = link
-        self.on_trouble = on_trouble
-        self.lock = threading.RLock()  # over both tables
-        self.running: dict[_Job, _Reader] = {}
-        self.hung: dict[_Reader, str] = {}  # and in what
+    def start_thread(self, task: _Task) -> threading.Thread:
+        """If the task fails, the supervisor is told, and it ends the observer."""
 
-    def submit(self, *job: Any) -> None:
-        """A job that is running now is run again afterwards."""
-        with self.lock:
-            if job in self.running:
-                self.running[job].is_wanted_anew.set()
-            else:
-                reader = self.running[job] = _Reader(self.hung.values())
-                threading.Thread(target=self.work, args=(job, reader)).start()
+        def run_task() -> None:
+            try:
+                task()
+            except Exception as error:
+                self.outbox.put({"failure": _explain(error)})
 
-    def work(self, job: _Job, reader: "_Reader") -> None:
-        method, argument = job
+        thread = threading.Thread(target=run_task)
+        thread.start()
+        return thread
+
+    def sweep(self) -> None:
+        """Give each process a turn, and wait until the last of those has begun."""
+        self.sweep_wanted.clear()
+        self.sweep_cache = _Cache({}, {})
+        for pid in list(self.histories):
+            if _is_gone(f"/proc/{pid}"):
+                self.histories.pop(pid, None)
+        with self.queue.lock:
+            self.queue.unswept.extend(_pids())
+            self.queue.lock.notify()
+        _wait(lambda: not self.queue.unswept, inf)
+
+    def wait_for_turn(self) -> _Task:
+        return partial(self.take_turn, *self.queue.get())
+
+    def take_turn(self, pid: int, is_sweep: bool) -> None:
+        next_turn, known = inf, self.sweep_cache if is_sweep else _Cache({}, {})
         try:
-            method(reader, argument)
-            with self.lock:
-                if self.hung.pop(reader, None) is None:
-                    del self.running[job]
-                    if reader.is_wanted_anew.is_set():
-                        self.submit(*job)
-        except Exception as error:  # a job deals with all that it can, so this ends the observer
-            with suppress(OSError):
-                _tell(self.link, {"failure": _explain(error)})
-            os._exit(1)
+            if self.in_scope(pid) and (not is_sweep or _may_have_runtime(pid, known)):
+                next_turn = _Turn(self, self.history_of(pid), known).take(is_sweep)
+        except OSError as error:
+            self.report_uninspected(pid, _brief(error))
+        self.queue.finish(pid, next_turn)
 
-    def relieve(self) -> bool:
-        """Replace the threads that hang, and say whether every job is done."""
+    def in_scope(self, pid: int) -> bool:
+        return pid != os.getpid() and (not self.uids or _effective_uid(pid) in self.uids)
+
+    def history_of(self, pid: int) -> "_History":
+        """An exec moves the stack, so each program that a process runs has its own history."""
+        entry = _stat(pid)
+        new = _History(_ProcessId(pid, entry.started))
+        return self.histories.setdefault(pid, {}).setdefault((entry.started, entry.stack), new)
+
+    def report_uninspected(self, pid: int, reason: str) -> None:
+        if _is_exiting(pid):
+            self.histories.pop(pid, None)
+        else:
+            self.send("uninspected", pid=pid, reason=reason)
+
+    def report_hung_turns(self) -> None:
+        turns = self.queue.turns
+        with self.queue.lock:
+            for pid, progress in list(turns.items()):
+                if _is_gone(f"/proc/{pid}"):  # The next process with this pid must get its turns.
+                    self.queue.finish(pid, inf)
+                elif monotonic() - progress > _HANG_SECONDS:
+                    turns[pid] = inf
+                    self.send("uninspected", pid=pid, reason="reading it hangs")
+
+    def report_lost_events(self, **whose: int) -> None:
+        self.sweep_wanted.set()
+        self.send("overflow", **whose)
+
+
+class _Worker:
+    """A thread that waits for a task and does it, again and again."""
+
+    def __init__(self, observer: _Observer, wait: Callable[[], _Task], limit: float) -> None:
+        self.observer = observer
+        self.wait = wait
+        self.limit = limit
+        self.busy_since = inf
+        self.is_replaced = False
+        observer.start_thread(self.work)
+
+    def work(self) -> None:
+        while not self.is_replaced:
+            task = self.wait()
+            self.busy_since = monotonic()
+            task()
+            self.busy_since = inf
+
+    def replaced_if_stuck(self) -> "_Worker":
+        """Return the worker that is to take the next task. A stuck one ends after its own."""
+        if monotonic() - self.busy_since > self.limit:
+            with suppress(RuntimeError):  # There is no room for a thread, so we try again later.
+                successor = _Worker(self.observer, self.wait, self.limit)
+                self.is_replaced = True
+                return successor
+        return self
+
+
+class _Queue:
+    """The pids that want a turn. Each is here once, and has only one turn at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Condition()
+        self.due: dict[int, float] = {}  # Each has the time at which it wants its turn.
+        self.unswept: deque[int] = deque()
+        self.last_swept = 0.0
+        # An unfinished turn has the time of its last progress, or `inf` once it is reported hung.
+        self.turns: dict[int, float] = {}
+
+    def put(self, pid: int, when: float) -> None:
         with self.lock:
-            for job, reader in list(self.running.items()):
-                what, since = reader.reading or ("", float("inf"))
-                if time.monotonic() - since > _HANG_SECONDS:
-                    self.hung[self.running.pop(job)] = what
-                    self.submit(*job)
-                    self.on_trouble(reader.pid, what and "reading it hangs")  # or it is hashing
-            if len(self.hung) > _MOST_HUNG:
-                raise Unproven("too many reads hang; look for a dead mount")
-            return not self.running
+            if when < self.due.get(pid, inf):
+                self.due[pid] = when
+            self.lock.notify()
+
+    def get(self) -> tuple[int, bool]:
+        """Wait for the next pid, and say whether it is the sweep's. After each of its turns the
+        sweep goes to the back of the queue, so that it neither delays the others nor starves."""
+        with self.lock:
+            while True:
+                waiting = [(when, pid) for pid, when in self.due.items() if pid not in self.turns]
+                when, pid = min(waiting, default=(inf, 0))
+                is_sweep = bool(self.unswept) and self.last_swept < when
+                if is_sweep:
+                    pid, self.last_swept = self.unswept.popleft(), monotonic()
+                elif when <= monotonic():
+                    del self.due[pid]
+                else:
+                    self.lock.wait(min(when - monotonic(), _SWEEP_SECONDS))
+                    continue
+                if pid not in self.turns:
+                    self.note_progress(pid)
+                    return pid, is_sweep
+
+    def note_progress(self, pid: int) -> None:
+        self.turns[pid] = monotonic()
+
+    def finish(self, pid: int, next_turn: float) -> None:
+        with self.lock:
+            self.turns.pop(pid, None)
+            self.put(pid, next_turn)
+
+    def is_idle(self) -> bool:
+        """Whether every turn is over, or has been reported as hung."""
+        with self.lock:
+            return not self.due and set(self.turns.values()) <= {inf}
 
 
-# ---- Looks: is this process a match, and is it approved? ----
+# ---- Listeners: which process has opened which file? ----
+
+_FAN_CLOSE_NOWRITE = 0x10
+_FAN_OPEN = 0x20
+_FAN_Q_OVERFLOW = 0x4000
+_FAN_EPIDFD = -2
+_EVENT = struct.Struct("I4xQii")  # fanotify_event_metadata: event_len, mask, fd, pid
+_INFO_HEADER_SIZE = 4  # A fanotify_event_info_header comes before the file's handle.
+_PIDFD_INFO = struct.Struct("4xi")  # fanotify_event_info_pidfd, which ends each event
+_OPENS_WITHOUT_RUNTIME = 8192  # This many are kept for each process, in case it gets a runtime.
+_OPENS_WITH_RUNTIME = 1 << 17
+_REMEMBERED_MODELS = 256
+
+
+class _ProcessId(NamedTuple):
+    """The start time tells a process from any later one with its pid."""
+
+    pid: int
+    started: int
+
+
+# An opened file is known by its filesystem's id and a file_handle, or else by its path and inode.
+_OpenedFile = Union[bytes, tuple[str, int]]
+
+
+class _History:
+    """What one process has opened, and when to look at it. Most runtimes close a model once they
+    have read it, so a look alone would miss it."""
+
+    def __init__(self, process: _ProcessId) -> None:
+        self.process = process
+        self.unread: OrderedDict[_OpenedFile, int] = OrderedDict()  # The values are event masks.
+        self.models_opened: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_MODELS)
+        self.models_read: deque[_Model] = deque(maxlen=_REMEMBERED_MODELS)
+        self.has_runtime = False
+        self.last_open = self.last_evidence = self.rest_until = -inf
+        self.next_look = inf
+        self.failed_looks = 0
+
+    def note_model(self, mask: int, model: _Model) -> None:
+        """An open does not say whether it was for reading, but the close does. A close alone is no
+        evidence, since the kernel puts it down to the last holder, such as a child at its exec."""
+        file = (model.info.st_dev, model.info.st_ino)
+        if mask & _FAN_OPEN and file not in self.models_opened:
+            self.models_opened.append(file)
+        is_new = all(model.identity != other.identity for other in self.models_read)
+        if mask & _FAN_CLOSE_NOWRITE and file in self.models_opened and is_new:
+            self.models_read.append(model)
+
+
+class _Listener:
+    """Reads one fanotify group. The first group gives file handles, and the others descriptors."""
+
+    def __init__(self, observer: _Observer, group: int) -> None:
+        self.observer = observer
+        self.group = group
+        self.gives_handles = group == observer.groups[0]
+
+    def wait(self) -> _Task:
+        if self.gives_handles:
+            time.sleep(0.003)  # Meanwhile the kernel merges the events of a busy job.
+        _readable([self.group], -1)
+        return self.read
+
+    def read(self) -> None:
+        # To give a descriptor the kernel opens the file, which can hang, so we ask for one event.
+        size = 1 << 16 if self.gives_handles else _EVENT.size + _PIDFD_INFO.size
+        try:
+            self.note_events(os.read(self.group, size))
+        except BlockingIOError:
+            pass
+        except OSError:  # The kernel drops an event whose file it cannot open, as on NFS.
+            self.observer.report_lost_events()
+
+    def note_events(self, data: bytes) -> None:
+        openers: dict[int, Optional[_History]] = {}
+        end = 0
+        with ExitStack() as undo:
+            while end < len(data):
+                length, mask, fd, pid = _EVENT.unpack_from(data, end)
+                start, end = end + _EVENT.size + _INFO_HEADER_SIZE, end + length
+                (pidfd,) = _PIDFD_INFO.unpack_from(data, end - _PIDFD_INFO.size)
+                if fd >= 0:
+                    undo.callback(_LIBC.close, fd)  # This can hang on FUSE, so it comes last.
+                if mask & _FAN_Q_OVERFLOW or pidfd == _FAN_EPIDFD:
+                    self.observer.report_lost_events()
+                elif pidfd >= 0:  # The opener was there at the read, so any of its pidfds will do.
+                    if pid not in openers:
+                        openers[pid] = self.find_opener(pid, pidfd)
+                    os.close(pidfd)
+                    history = openers[pid]
+                    if history:
+                        file = data[start : end - _PIDFD_INFO.size] if fd < 0 else _location_of(fd)
+                        history.unread[file] = history.unread.pop(file, 0) | mask
+            for history in filter(None, openers.values()):
+                self.ask_for_turn(history)
+
+    def find_opener(self, pid: int, pidfd: int) -> Optional[_History]:
+        """The history of an event's process, if that is still running and in scope."""
+        try:
+            history = self.observer.history_of(pid) if self.observer.in_scope(pid) else None
+            if not _readable([pidfd]):  # Once it has ended, its pid may be another's.
+                return history
+        except ProcessLookupError:
+            pass
+        except OSError:
+            self.observer.report_lost_events()
+        return None
+
+    def ask_for_turn(self, history: _History) -> None:
+        pid, limit = history.process.pid, _OPENS_WITHOUT_RUNTIME
+        if history.has_runtime:
+            limit = _OPENS_WITH_RUNTIME
+            if len(history.unread) > limit:
+                self.observer.report_lost_events(pid=pid)
+        while len(history.unread) > limit:
+            history.unread.popitem(last=False)
+        history.last_open = monotonic()
+        self.observer.queue.put(pid, max(history.last_open, history.rest_until))
+
+
+def _location_of(fd: int) -> tuple[str, int]:
+    """We do not keep the descriptor itself, since that would keep its mount busy."""
+    return os.readlink(f"/proc/self/fd/{fd}"), _fdinfo(os.getpid(), fd).inode
+
+
+# ---- A turn: is this process a match, and is it approved? ----
 
 
 class _Profile(NamedTuple):
     name: str
     model_format: str
     runtimes: set[str]
-    servers: Collection[str] = ()  # a parent with one of these would only start it again
-    runner_only: bool = False
+    seen: Collection[str] = ("opened", "mapped", "open", "argument")  # These ways count.
+    servers: Collection[str] = ()  # A parent with one of these would only start it again.
+    except_verbs: Collection[str] = ()  # It is no match if its first argument is one of these.
 
 
+# Ollama's client, server and runner are one file. All handle models, but only the runner runs one.
+_OLLAMA_VERBS = "serve start create show pull push run stop cp rm".split()
 # A match is a model together with runtimes. The first profile that fits is the one.
 _PROFILES = [
     _Profile("content.gguf-ollama", "gguf", {"ollama", "ggml"}),
     _Profile("content.gguf-llama", "gguf", {"llama"}, servers=_OLLAMA),
-    _Profile("content.gguf-ollama", "gguf", {"ollama"}, runner_only=True),  # ggml is inside it
-    _Profile("content.gguf-pytorch", "gguf", {"pytorch"}),
+    _Profile("content.gguf-ollama", "gguf", {"ollama"}, ["mapped", "argument"], (), _OLLAMA_VERBS),
+    _Profile("content.gguf-pytorch", "gguf", {"pytorch"}, ["mapped"]),
     _Profile("content.safetensors-vllm", "safetensors", {"vllm", "pytorch"}),
     _Profile("content.safetensors-pytorch", "safetensors", {"pytorch"}),
 ]
-# Ollama's client, server and runner are one file, and all of them handle models.
-_NOT_RUNNERS = "serve start create show pull push run stop cp rm".split()
+_FILES_PER_TURN = 32
+_MOST_FAILED_LOOKS = 8
+_PF_EXITING = 0x4
 
 
-class _Verdict(enum.Enum):
-    SETTLED = enum.auto()  # an unapproved match, or gone
-    HARMLESS = enum.auto()  # so far: it is clear, partial or approved
-    HASHING = enum.auto()
-    UNKNOWN = enum.auto()
+class _Cache(NamedTuple):
+    """What the turns of one sweep share, so that it takes linear time. Others start afresh."""
+
+    runtimes: dict[str, set[str]]  # These are the runtimes in each mapped file.
+    tops: dict[tuple[_ProcessId, frozenset[str]], _ProcessId]
 
 
-class _Life(NamedTuple):
-    """A process, told from any later one with its pid."""
+class _Turn:
+    """One turn of one process: read a few files that it has opened, and look at it if need be."""
 
-    pid: int
-    started: int
+    def __init__(self, observer: _Observer, history: _History, known: _Cache) -> None:
+        self.observer = observer
+        self.history = history
+        self.known = known
+        self.pid = history.process.pid
+        self.waits_for_hash = False
+        self.note_progress = partial(observer.queue.note_progress, self.pid)
 
+    def take(self, is_sweep: bool) -> float:
+        """Return the time of its next turn. Until a look has shown a runtime, no file that the
+        process has opened is read, because opening a file breaks a lease on it."""
+        history = self.history
+        if history.has_runtime and self.read_opens():
+            history.next_look = history.last_evidence = monotonic()
+        if is_sweep or not history.has_runtime or history.next_look <= monotonic():
+            history.next_look = self.look()
+        return monotonic() if history.has_runtime and history.unread else history.next_look
 
-def _life(pid: int) -> _Life:
-    return _Life(pid, _stat(pid).started)
-
-
-def _uid(pid: int) -> int:
-    """The effective uid."""
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except FileNotFoundError:
-        raise ProcessLookupError(f"process {pid} has ended") from None
-
-
-def _is_there(life: _Life, uids: Collection[int] = ()) -> bool:
-    """Whether that very process is still there, and in scope."""
-    with suppress(ProcessLookupError):
-        return (not uids or _uid(life.pid) in uids) and _life(life.pid) == life
-    return False
-
-
-def _is_spent(pid: int) -> bool:
-    """A process that is ending can be read no more, and like a kernel thread will load nothing."""
-    try:
-        return bool(_stat(_live_thread(pid)).flags & (_PF_EXITING | _PF_KTHREAD))
-    except OSError:
-        return _is_gone(f"/proc/{pid}")
-
-
-class _Observer(_Crew):
-    """Looks at processes, and tells the supervisor what it finds."""
-
-    def __init__(self, link: socket.socket, uids: set[int]) -> None:
-        super().__init__(link, self.look_again)
-        self.uids = uids
-        self.asking = threading.Lock()
-        self.hashes: dict[str, Any] = {}  # a digest, or until then the time of the last progress
-        self.opened: dict[_Life, _Opened] = defaultdict(_Opened)  # the listener fills this
-
-    def in_scope(self, pid: int) -> bool:
-        return pid != os.getpid() and (not self.uids or _uid(pid) in self.uids)
-
-    def complain(self, pid: int, reason: str) -> None:
-        if not _is_spent(pid):
-            _tell(self.link, ["uninspected", {"pid": pid, "reason": reason}])
-
-    def look_again(self, pid: int, reason: str) -> None:
-        """One read has failed or takes long, so the job that met it gives no verdict in time."""
-        if reason:
-            self.complain(pid, reason)
-        self.submit(self.follow, (pid, 0))
-
-    def sweep(self, reader: "_Reader", pids: Iterator[int]) -> None:
-        """A job. Most processes have no runtime, and need no full look to show it."""
-        for reader.pid in pids:
-            reader.problems.clear()
-            with suppress(OSError):  # the full look decides what the error means
-                if not self.in_scope(reader.pid):
-                    continue
-                if not reader.runtimes(reader.pid) and not reader.problems:
-                    continue
-            if self.look(reader) in (_Verdict.HASHING, _Verdict.UNKNOWN):
-                self.submit(self.follow, (reader.pid, 0))
-        _tell(self.link, ["swept", {}])
-
-    def follow(self, reader: "_Reader", plan: tuple[int, float]) -> None:
-        """A job: look at lengthening intervals. A look that the process has spoilt is repeated,
-        and with patience so is any other, since what is opened is mapped some time later."""
-        reader.pid, patience = plan
-        pause = 0.001
-        while True:
-            reader.forget()
-            verdict = self.look(reader)
-            if verdict is _Verdict.HASHING:
-                pause = min(pause, 0.05)
-            elif verdict is _Verdict.UNKNOWN and pause > 0.2:
-                self.complain(reader.pid, reader.problems[0])
-                verdict = _Verdict.HARMLESS
-            is_over = verdict is _Verdict.HARMLESS and pause > patience
-            if is_over or verdict is _Verdict.SETTLED or reader.is_wanted_anew.wait(pause):
-                return
-            pause *= 2
-
-    def look(self, reader: "_Reader") -> _Verdict:
-        reader.problems.clear()
+    def look(self) -> float:
+        """Look at the process, and return the time of the next look."""
+        history, began, reader = self.history, monotonic(), self.reader_of(self.pid)
+        runtimes = reader.runtimes()
+        history.has_runtime = bool(runtimes)
+        # A busy process with no runtime gets about a tenth of the worker's time.
+        rest = 0.001 if runtimes else min(10 * (monotonic() - began), 0.01)
+        history.rest_until = began + rest
         try:
-            verdict = self.inspect(reader, _life(reader.pid))
-            if verdict is not _Verdict.HARMLESS or not reader.problems:
-                return verdict
+            if runtimes and self.judge_process(reader, runtimes):
+                return inf
         except OSError as error:
             reader.problems.append(_brief(error))
-        return _Verdict.SETTLED if _is_spent(reader.pid) else _Verdict.UNKNOWN
+        history.failed_looks = history.failed_looks + 1 if reader.problems else 0
+        if reader.problems:  # A process spoils a look by an exec or an munmap, so we try again.
+            if history.failed_looks < _MOST_FAILED_LOOKS and not _is_exiting(self.pid):
+                return began + 0.001 * (1 << history.failed_looks)
+            self.observer.report_uninspected(self.pid, reader.problems[0])
+        if self.waits_for_hash:
+            return began + 0.5
+        # A file is mapped some time after it is opened, so we look again at doubling intervals.
+        since, span = (history.last_evidence, 7.5) if runtimes else (history.last_open, 0.2)
+        return began + max(began - since, rest) if began < since + span else inf
 
-    def inspect(self, reader: "_Reader", life: _Life) -> _Verdict:
-        """Judge a process once, and report it if it has a runtime."""
-        pid, task, verdict = life.pid, _live_thread(life.pid), _Verdict.HARMLESS
-        runtimes = kin = reader.runtimes(task) if self.in_scope(pid) else set()
-        if not runtimes:
-            return verdict
-        permit = self.permit(pid)
-        found: _Json = {"pid": pid, "uid": _uid(pid), "approved": bool(permit.identities)}
-        in_sight = reader.models(task, runtimes, functools.partial(self.read_model, reader, permit))
-        for model in itertools.chain(self.opened.get(life, _Opened()).read, in_sight):
-            profile = reader.profile(task, runtimes, model)
-            if profile:
-                found.update(_evidence(task, profile, model))
-                kin = {*profile.runtimes, *profile.servers}
-                verdict = self.judge(reader, model, permit) or verdict
-            if verdict is _Verdict.SETTLED:  # at once, so that no later file can shelter it
-                found.update(approved=False, why_unapproved=permit.otherwise)
-                break
-        top = reader.top(life, frozenset(kin))
-        found.setdefault("runtimes", sorted(runtimes))
-        found.update(top_pid=top.pid, cgroup=_run_at(_where("", pid)))
-        if not (runtimes <= reader.runtimes(task) and _is_there(life)):
-            raise OSError("its mappings keep changing")  # a model may be that of the next program
-        if verdict is _Verdict.SETTLED or (verdict is _Verdict.HARMLESS and not reader.problems):
-            _tell(self.link, ["found", {"found": found, "life": life, "top": top}])
-        return verdict
+    def reader_of(self, pid: int) -> "_Reader":
+        return _Reader(_live_thread(pid), self.known, self.note_progress)
 
-    def permit(self, pid: int) -> _Permit:
-        """Only the supervisor can read a mark."""
-        run = _run_at(_where("", pid))
-        if run is None:
-            return _NO_PERMIT
-        with self.asking:
-            _tell(self.link, ["permit", {"run": run}])
-            answer = _hear(self.link)
-        if isinstance(answer, str):
-            raise OSError(answer)
-        return _Permit(*answer)
+    def read_opens(self) -> bool:
+        """Read a few of the files that the process has opened, the newest and the oldest in turn.
+        Stop at one that calls for a look, and say whether there was one."""
+        reader = self.reader_of(self.pid)
+        with ExitStack() as undo, suppress(KeyError):  # popitem raises this when none is left.
+            process = _Process(undo, self.pid)
+            open_mounts = cache(partial(self.observer.mounts.open, undo))
+            for count in range(_FILES_PER_TURN):
+                if process.exited():  # We stop at once, so that its mounts can be unmounted.
+                    break
+                file, mask = self.history.unread.popitem(last=count % 2 == 0)
+                with reader.noting_errors(), ExitStack() as close:
+                    if isinstance(file, bytes):
+                        held = _open_handle(close, open_mounts, file)
+                    else:
+                        held = _open_location(close, reader.task, *file)
+                    note = partial(self.note_file, mask)
+                    if held and _examine_held(close, held, note, os.O_NOATIME):
+                        return True
+                if reader.problems:
+                    self.observer.report_uninspected(self.pid, reader.problems[0])
+                    return True
+        return False
 
-    def read_model(self, reader: "_Reader", permit: _Permit, fd: int) -> Optional[_Model]:
-        """The evidence in a file. A hash that the permit calls for is made while it is at hand."""
+    def note_file(self, mask: int, fd: int) -> bool:
+        model = self.read_model(fd)
+        if model:
+            self.history.note_model(mask, model)
+        return bool(model or _cached(_runtimes_in, fd))
+
+    def read_model(self, fd: int) -> Optional[_Model]:
+        """The model in a file. If an approval needs its hash, that is made while it is open."""
         model = _model(fd)
         if model is None or model.holds is _Holds.DATA:
             return None
-        claim = time.monotonic()
-        if _needs_hash(model, permit) and self.hashes.setdefault(model.identity, claim) is claim:
-            reader.reading = ("", claim)  # if this takes long, the job goes on in another thread
-
-            def progress() -> None:
-                self.hashes[model.identity] = time.monotonic()
-
-            self.hashes[model.identity] = _digest(f"/proc/self/fd/{fd}", progress)
+        if _needs_hash(model, self.permit()):
+            self.hash_once(model.identity, fd)
         return model
 
-    def judge(self, reader: "_Reader", model: _Model, permit: _Permit) -> Optional[_Verdict]:
-        """None, if this model does not count against its process."""
+    def hash_once(self, identity: str, fd: int) -> None:
+        hashing, digests = self.observer.hashing, self.observer.digests
+
+        def note_progress() -> None:
+            hashing[identity] = monotonic()
+            self.note_progress()
+
+        if identity not in hashing and identity not in digests:
+            note_progress()
+            try:
+                digests[identity] = _digest(fd, note_progress)
+            finally:
+                hashing.pop(identity, None)
+
+    def permit(self) -> _Permit:
+        run = _run_at(_where("", self.pid))
+        try:
+            return (
+                self.observer.approvals.permit(f"{_hierarchy('cgroup2')}{run}")
+                if run
+                else _NO_PERMIT
+            )
+        except (OSError, ValueError, LookupError) as error:  # None of these means "no such model".
+            raise OSError(f"its approval could not be read: {error}") from error
+
+    def judge_process(self, reader: "_Reader", runtimes: set[str]) -> bool:
+        """Report a process that has a runtime, unless the verdict is still open. Say whether it is
+        an unapproved match."""
+        permit, shared, is_unapproved = self.permit(), runtimes, False
+        found: _Json = {
+            "pid": self.pid,
+            "uid": _effective_uid(self.pid),
+            "approved": bool(permit.identities),
+            "approval": permit.name,
+            "executable": reader.executable(),
+            "runtimes": sorted(runtimes),
+        }
+        in_sight = reader.models(runtimes, permit, self.read_model)
+        for model in itertools.chain(self.history.models_read, in_sight):
+            profile = reader.profile(runtimes, model)
+            if profile:
+                found.update(_evidence(reader.task, profile, model))
+                shared = {*profile.runtimes, *profile.servers}
+                is_unapproved = self.is_unapproved(reader, model, permit)
+            if is_unapproved:  # We stop here, since a later file might hang.
+                found.update(approved=False, why_unapproved=permit.otherwise)
+                break
+        top = self.find_top(frozenset(shared))
+        found.update(top_pid=top.pid, cgroup=_run_at(_where("", self.pid)))
+        # After an exec, the runtime may be the old program's and the model the new one's.
+        if not (runtimes <= reader.runtimes() and _still_exists(self.history.process)):
+            raise OSError("its mappings keep changing")
+        if is_unapproved or not (reader.problems or self.waits_for_hash):
+            self.observer.send("found", found=found, match=self.history.process, top=top)
+        return is_unapproved
+
+    def is_unapproved(self, reader: "_Reader", model: _Model, permit: _Permit) -> bool:
         # An index is as approved as the shards that it leads to. Older approvals do not list it.
         is_index = model.holds is _Holds.INDEX and permit.identities
-        state = self.hashes.get(model.identity, 0.0)
-        if is_index or model.identity in permit.identities or state in permit.digests:
-            return None
-        if isinstance(state, str) or not _needs_hash(model, permit):
-            return _Verdict.SETTLED
-        if time.monotonic() - state < _PATIENCE:
-            return _Verdict.HASHING
-        reader.problems.append(f"{model.path} could not be hashed")
-        return None
+        if is_index or model.identity in permit.identities:
+            return False
+        # A hash that ends gets its digest first and then leaves `hashing`, so we ask in this order.
+        progress = self.observer.hashing.get(model.identity, -inf)
+        digest = self.observer.digests.get(model.identity)
+        if digest or not _needs_hash(model, permit):
+            return digest not in permit.digests
+        self.waits_for_hash = monotonic() - progress < _PATIENCE  # Another turn is computing it.
+        if not self.waits_for_hash:
+            reader.problems.append(f"{model.path} could not be hashed")
+        return False
+
+    def find_top(self, runtimes: frozenset[str]) -> _ProcessId:
+        """The last in the unbroken line of ancestors with this user and one of these runtimes.
+        A parent that cannot be read is not known to be part of the workload, so it is spared."""
+        line, uid, tops = [self.history.process], _effective_uid(self.pid), self.known.tops
+        with suppress(OSError):
+            while (line[-1], runtimes) not in tops:
+                parent = _identify(_parent(line[-1].pid))
+                is_hung = self.observer.queue.turns.get(parent.pid) == inf
+                if is_hung or _effective_uid(parent.pid) != uid:
+                    break
+                has_runtime = self.reader_of(parent.pid).runtimes() & runtimes
+                if not has_runtime or _parent(line[-1].pid) != parent.pid:
+                    break
+                line.append(parent)
+        top = tops.get((line[-1], runtimes), line[-1])
+        tops.update({(each, runtimes): top for each in line})
+        return top
+
+
+def _may_have_runtime(pid: int, known: _Cache) -> bool:
+    """The quick test of a sweep. Most processes have no runtime, and need no more than this."""
+    reader = _Reader(pid, known, lambda: None)
+    return bool(reader.runtimes() or reader.problems)
 
 
 def _needs_hash(model: _Model, permit: _Permit) -> bool:
-    """It is not a file that the gate checked, but it has the size of one."""
+    """Whether it is no file that `run` checked, but has the size of one."""
     sizes = [int(identity.split(":")[2]) for identity in permit.identities]
     return model.identity not in permit.identities and model.info.st_size in sizes
 
 
 def _evidence(task: int, profile: _Profile, model: _Model) -> _Json:
-    executable = origin = "unknown"
-    with suppress(OSError):  # a name that is too long to read must not spare it
-        executable = _brief(os.readlink(f"/proc/{task}/exe"))
+    origin = "unknown"
+    with suppress(OSError):  # A name that is too long to read must not spare the process.
         origin = _brief(_cgroup_of(task) or "/")
     return {
         "profile": profile.name,
         "why_unapproved": None,
-        "executable": executable,
         "origin_cgroup": origin,
         "model_format": model.format,
         "model_path": model.path,
@@ -3362,373 +3705,217 @@ def _evidence(task: int, profile: _Profile, model: _Model) -> _Json:
     }
 
 
-# ---- One thread's reads of workloads ----
+def _open_handle(
+    undo: ExitStack, open_mounts: Callable[[bytes], list[int]], file: bytes
+) -> Optional[int]:
+    """Open a file by its handle, with O_PATH. Each mount of its filesystem is tried, because a bind
+    mount shows only a part of it, and a snapshot can have the same id."""
+    held = None
+    for mount in open_mounts(file[:4]):
+        try:
+            held = _closing(undo, _libc("open_by_handle_at", mount, file[8:], _O_PATH))
+        except OSError as error:
+            # ext4 gives ENOMEM for a file that is being deleted.
+            if error.errno not in (errno.ESTALE, errno.ENOMEM):
+                raise
+        # Through a mount that does not show it, a file is named "/".
+        if held and os.readlink(f"/proc/self/fd/{held}") != "/":
+            break
+    return held
 
-_Parse = Callable[[int], Any]
-_OUTPUT_WORDS = {"out", "output", "outfile", "save"}
+
+def _open_location(undo: ExitStack, task: int, path: str, inode: int) -> Optional[int]:
+    """Open a file again, with O_PATH. Its path is from the root of its container, or from ours."""
+    for root in (f"/proc/{task}/root", ""):
+        with suppress(FileNotFoundError):
+            held = _open(undo, root + path, _O_PATH)
+            if _location_of(held) == (path, inode):
+                return held
+    return None
+
+
+# ---- What /proc shows of one process ----
+
+_ParseModel = Callable[[int], Optional[_Model]]
 
 
 class _Reader:
-    """Any read can fail or hang, and none must hide the rest."""
+    """Reads one process. A read that fails is noted in `problems`, and does not hide the rest."""
 
-    def __init__(self, stalled: Collection[str]) -> None:
-        self.stalled = stalled  # what has hung other threads, and is passed over
-        self.reading: Optional[tuple[str, float]] = None  # what, and since when
-        self.pid = 0  # whose
+    def __init__(self, task: int, known: _Cache, on_progress: _Task) -> None:
+        self.task = task  # This is any thread of the process that is still alive.
+        self.known = known
+        self.on_progress = on_progress
         self.problems: list[str] = []
-        self.is_wanted_anew = threading.Event()
-        self.forget()
 
-    def forget(self) -> None:
-        """These make a sweep take linear time."""
-        self.libraries: dict[str, set[str]] = {}
-        self.tops: dict[tuple[_Life, frozenset[str]], _Life] = {}
-
-    def attempt(self, what: str, read: Callable[..., Any], *arguments: Any) -> Any:
-        """None if there is no such file. Any other error is noted as a problem too."""
-        self.reading = (what, time.monotonic())
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """End the block at an error, and note it unless it says that there is no such file."""
+        self.on_progress()
         try:
-            if what in self.stalled:
-                raise TimeoutError("reading it hangs")
-            return read(*arguments)
+            yield
         except OSError as error:
             if error.errno not in _NO_FILE:
                 self.problems.append(_brief(error))
-            return None
-        finally:
-            self.reading = None
 
-    def text(self, task: int, file: str) -> str:
-        return self.attempt(f"/proc/{task}/{file}", _proc, task, file) or ""
+    def examine(self, path: str, parse: _ParseModel) -> Optional[_Model]:
+        with self.noting_errors():
+            return _examine(path, parse, os.O_NOATIME)
+        return None
 
-    def argv(self, task: int) -> list[str]:
-        return self.text(task, "cmdline").split("\0")
+    def executable(self) -> str:
+        with suppress(OSError):  # A name that is too long to read must not spare the process.
+            return _brief(os.readlink(f"/proc/{self.task}/exe"))
+        return "unknown"
 
-    def mapped(self, task: int, access: str) -> dict[str, str]:
-        """The range of each file that is mapped with this access, by its device, inode and path."""
-        maps = self.text(task, "maps")
+    def mappings(self, access: str) -> dict[str, str]:
+        """An address range for each file that is mapped with this access. The key is the file's
+        device, inode and path, as /proc/PID/maps gives them."""
+        maps = _proc(self.task, "maps")
         if not maps:
             self.problems.append("it shows no memory")
+        # A row is: start-end access offset device inode path. map_files has no leading zeros.
         row = rf"\n(?=[^ ]+ {access})0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)"
         return {file: f"{start}-{end}" for start, end, file in re.findall(row, f"\n{maps}")}
 
-    def in_mapping(self, task: int, file: str, addresses: str, parse: _Parse) -> Any:
-        """This works for a file that is deleted or out of sight, but a range can change."""
-
-        def read() -> Any:
+    def examine_mapping(
+        self, file: str, addresses: str, parse: Callable[[int], _T]
+    ) -> Optional[_T]:
+        """map_files reaches a file that is deleted or in another mount namespace."""
+        with self.noting_errors():
             with suppress(FileNotFoundError):
-                return _examine(f"/proc/{task}/map_files/{addresses}", parse)
-            if file in (_proc(task, "maps") or file):
+                return _examine(f"/proc/{self.task}/map_files/{addresses}", parse, os.O_NOATIME)
+            maps = _proc(self.task, "maps")
+            if file in maps or not maps:  # The file has not been unmapped, but its range is new.
                 raise OSError("its mappings keep changing")
-            return None
+        return None
 
-        return self.attempt(file, read)
+    def runtimes(self) -> set[str]:
+        """The runtimes that the process has mapped executable."""
 
-    def runtimes(self, task: int) -> set[str]:
-        """The runtimes that a process has mapped executable."""
-
-        def parse(fd: int) -> Any:
-            builds = _once(_runtimes_in, fd)
-            if str(os.fstat(fd).st_ino) == file.split()[1]:  # only so does it speak for others
-                self.libraries[file] = builds
-            return builds
+        def parse(file: str, fd: int) -> set[str]:
+            runtimes = _cached(_runtimes_in, fd)
+            # Another file may have been mapped at that range since we read the list.
+            if str(os.fstat(fd).st_ino) == file.split()[1]:
+                self.known.runtimes[file] = runtimes
+            return runtimes
 
         found = set()
-        for file, addresses in self.mapped(task, "..x").items():
-            if file in self.libraries:
-                found |= self.libraries[file]
-            else:
-                found |= self.in_mapping(task, file, addresses, parse) or set()
+        for file, addresses in self.mappings("..x").items():
+            runtimes = self.known.runtimes.get(file)
+            if runtimes is None:
+                runtimes = self.examine_mapping(file, addresses, partial(parse, file))
+            found |= runtimes or set()
         return found
 
-    def models(self, task: int, runtimes: set[str], parse: _Parse) -> Iterator[_Model]:
-        """The models that a process has mapped, names in its arguments, or has open for reading."""
-        for file, addresses in self.mapped(task, "").items():
-            model = self.in_mapping(task, file, addresses, parse)
+    def models(self, runtimes: set[str], permit: _Permit, parse: _ParseModel) -> Iterator[_Model]:
+        """The models that the process has mapped, has open for reading, or names as arguments."""
+        for file, addresses in self.mappings("").items():
+            model = self.examine_mapping(file, addresses, parse)
             if model:
                 yield model._replace(seen="mapped")
-        for word, path in self.named(task, runtimes):
-            model = self.attempt(path, _examine, path, parse)
-            if model and not self.is_output(task, word, model, runtimes):
-                yield model._replace(seen="argument")
-        for path, flags, inode in _descriptors(task):
-            is_for_reading = not flags & (os.O_ACCMODE | _O_PATH)
-            model = is_for_reading and self.attempt(path, _examine, path, parse)
-            if model and model.info.st_ino == inode:  # or the number has been reused, to save one
+        for path, info in _descriptors(self.task):
+            model = None if info.flags & (os.O_ACCMODE | _O_PATH) else self.examine(path, parse)
+            # The descriptor may since have been closed, and opened again to save a model.
+            if model and model.info.st_ino == info.inode:
                 yield model._replace(seen="open")
+        for word, path in self.named_paths(runtimes):
+            # What an approved argument names was checked at the launch. If it names another file
+            # now, that is for the next launch, and counts only once this process opens it.
+            is_bound = word in permit.arguments
+            model = self.examine(path, _model if is_bound else parse)
+            if not model or (is_bound and model.identity not in permit.identities):
+                continue
+            if not self.is_output(word, model, runtimes):
+                yield model._replace(seen="argument")
 
-    def named(self, task: int, runtimes: set[str]) -> Iterator[tuple[str, str]]:
-        """Each argument that may be a model, and a path to it. That of -o or --output is not."""
-        argv = self.argv(task)
-        words = Counter(_named(argv))
-        for word, following in zip(argv, argv[1:]):
-            option, equals, value = word.partition("=")
-            is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
-            if option == "-o" or is_long:
-                words[value if equals else following] -= 1
-        for word in +words:
-            path = f"/proc/{task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
+    def named_paths(self, runtimes: set[str]) -> Iterator[tuple[str, str]]:
+        """Each argument that may name a model, with a path from here to that file."""
+        for word in _input_names(_argv(self.task)):
+            path = f"/proc/{self.task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             yield word, path
-            if "vllm" in runtimes:  # while it serves, only the folder's name is left
-                for name in (self.attempt(path, os.listdir, path) or [])[:_FOLDER_ENTRIES]:
-                    yield word, f"{path}/{name}"
+            if "vllm" in runtimes:  # While vLLM serves, only the name of the folder is left.
+                with self.noting_errors():
+                    for name in _list_folder(path, os.O_NOATIME)[:_MOST_ENTRIES]:
+                        yield word, f"{path}/{name}"
 
-    def is_output(self, task: int, word: str, model: _Model, runtimes: set[str]) -> bool:
+    def is_output(self, word: str, model: _Model, runtimes: set[str]) -> bool:
         """Whether a named model is newer than the command line, and is what that command made."""
-        entry, uid = _stat(task), _uid(task)
-        with suppress(OSError):  # a trainer's workers and its launcher have the same arguments
-            while _uid(entry.parent) == uid and word in _named(self.argv(entry.parent)):
+        entry, uid = _stat(self.task), _effective_uid(self.task)
+        with suppress(OSError):  # A trainer's workers and its launcher have the same arguments.
+            while _effective_uid(entry.parent) == uid and word in _named(_argv(entry.parent)):
                 entry = _stat(entry.parent)
         age = time.time() - min(model.info.st_mtime, model.info.st_ctime)
         if _ticks(age) <= entry.started:
             return False
-        writing = [inode for _, flags, inode in _descriptors(task) if flags & os.O_ACCMODE]
+        writing = [info.inode for _, info in _descriptors(self.task) if info.flags & os.O_ACCMODE]
         if "pytorch" in runtimes or model.info.st_ino in writing:
             return True
-        # An inference server's model is more likely just touched, as `ollama create` does.
-        written = re.findall(r"wchar: (\d+)", _proc(task, f"task/{task}/io"))
+        # An inference server's model has more likely just been touched, as by `ollama create`.
+        written = re.findall(r"wchar: (\d+)", _proc(self.task, f"task/{self.task}/io"))
         return int(written[0]) >= model.info.st_size
 
-    def profile(self, task: int, runtimes: set[str], model: _Model) -> Optional[_Profile]:
+    def profile(self, runtimes: set[str], model: _Model) -> Optional[_Profile]:
         for profile in _PROFILES:
-            if profile.model_format != model.format or not profile.runtimes <= runtimes:
-                continue
-            if not profile.runner_only:
-                return profile
-            verb = "".join(self.argv(task)[1:2])
-            if model.seen in ("mapped", "argument") and verb not in _NOT_RUNNERS:
-                return profile
+            fits = profile.model_format == model.format and model.seen in profile.seen
+            if fits and profile.runtimes <= runtimes:
+                verb = _argv(self.task)[1:2] if profile.except_verbs else []
+                if set(verb).isdisjoint(profile.except_verbs):
+                    return profile
         return None
 
-    def top(self, life: _Life, kin: frozenset[str]) -> _Life:
-        """The last in the unbroken line of ancestors with this user and one of these runtimes.
-        A parent that cannot be read is not known to be part of the workload, so it is spared."""
-        line, uid, own_problems = [life], _uid(life.pid), len(self.problems)
-        with suppress(OSError):
-            while (line[-1], kin) not in self.tops:
-                parent = _life(_parent(line[-1].pid))
-                is_kin = _uid(parent.pid) == uid and self.runtimes(_live_thread(parent.pid)) & kin
-                if not is_kin or _parent(line[-1].pid) != parent.pid:
-                    break
-                line.append(parent)
-        del self.problems[own_problems:]  # a parent's own look reports those
-        top = self.tops.get((line[-1], kin), line[-1])
-        self.tops.update({(each, kin): top for each in line})
-        return top
+
+class _FdInfo(NamedTuple):
+    flags: int
+    mount: int
+    inode: int
 
 
-def _descriptors(task: int) -> Iterator[tuple[str, int, int]]:
-    """The path, flags and inode of each. fdinfo does not ask the filesystem, so it cannot hang."""
+def _fdinfo(task: int, fd: Union[int, str]) -> _FdInfo:
+    """Unlike stat, fdinfo does not ask the filesystem, so it cannot hang."""
+    text = _proc(task, f"fdinfo/{fd}")
+    flags, mount, inode = re.findall(r"\n(?:flags|mnt_id|ino):\t(\d+)", text)[:3]
+    return _FdInfo(int(flags, 8), int(mount), int(inode))
+
+
+def _descriptors(task: int) -> Iterator[tuple[str, _FdInfo]]:
     for fd in os.listdir(f"/proc/{task}/fd"):
-        with suppress(ProcessLookupError):  # it has been closed
-            info = _proc(task, f"fdinfo/{fd}")
-            flags, inode = re.findall(r"\n(?:flags|ino):\t(\d+)", info)[:2]
-            yield f"/proc/{task}/fd/{fd}", int(flags, 8), int(inode)
+        with suppress(ProcessLookupError):  # The descriptor has been closed.
+            yield f"/proc/{task}/fd/{fd}", _fdinfo(task, fd)
 
 
-# ---- The listener: the observer's ear for opens ----
-
-_FAN_CLOSE_NOWRITE = 0x10
-_FAN_OPEN = 0x20
-_FAN_Q_OVERFLOW = 0x4000
-_FAN_EPIDFD = -2
-_EVENT = struct.Struct("I4xQii")  # fanotify_event_metadata: length, mask, descriptor, pid
-_PIDFD_INFO = struct.Struct("4xi")  # the last record of an event. A file's handle comes before it
-_INFO_HEADER = 4  # bytes
-_TURN = 32  # files
+def _argv(task: int) -> list[str]:
+    return _proc(task, "cmdline").split("\0")
 
 
-class _Opened:
-    """What one process has opened. Most runtimes close a model once it is read."""
-
-    def __init__(self) -> None:
-        self.backlog: OrderedDict[bytes, int] = OrderedDict()  # each file's handle, and its events
-        self.models: list[tuple[int, int]] = []  # by device and inode
-        self.read: list[_Model] = []
-
-    def note(self, mask: int, model: _Model) -> None:
-        """An open does not say whether it was for reading. The close does, and until then a look.
-        A close alone says nothing: it is put down to the last holder, such as a child at exec."""
-        file = (model.info.st_dev, model.info.st_ino)
-        if mask & _FAN_OPEN:
-            self.models = [*self.models, file][-_REMEMBERED_MODELS:]
-        if mask & _FAN_CLOSE_NOWRITE and file in self.models:
-            others = [each for each in self.read if each.identity != model.identity]
-            self.read = [*others, model][-_REMEMBERED_MODELS:]
+def _identify(pid: int) -> _ProcessId:
+    return _ProcessId(pid, _stat(pid).started)
 
 
-class _Listener(_Observer):
-    """Turns the opens of processes in scope into looks at them."""
-
-    is_stale = False  # there may have been opens that we did not hear of
-    points: Mapping[int, list[str]]  # where each filesystem is mounted, by a word of its id
-
-    def serve(self, groups: list[int], news: socket.socket) -> NoReturn:
-        """Listen and sweep. Telling a supervisor that has died is what ends it."""
-        news.settimeout(None)
-        self.points = _points(_hear(news))
-        for group in groups[1:]:
-            self.submit(self.read_descriptors, group)
-        swept = ticked = -float("inf")
-        while True:
-            now = time.monotonic()
-            if now - swept > (1 if self.is_stale or not groups else _SWEEP_SECONDS):
-                swept = now
-                self.begin_sweep()
-            if now - ticked >= _HANG_SECONDS / 2:
-                ticked = now
-                self.relieve()
-                _tell(self.link, ["alive", {}])
-            ready = _readable([news.fileno(), *groups[:1]], _HANG_SECONDS / 2)
-            if news.fileno() in ready:
-                self.points, self.is_stale = _points(_hear(news)), True
-            elif ready:
-                self.read_handles(groups[0])
-                time.sleep(0.001)  # meanwhile the kernel merges a busy job's events
-
-    def begin_sweep(self) -> None:
-        self.is_stale = False
-        if len(self.hashes) > _REMEMBERED_FILES:
-            self.hashes.clear()
-        try:
-            self.submit(self.sweep, iter(_pids()))
-            for life in itertools.filterfalse(_is_there, list(self.opened)):
-                del self.opened[life]
-        except OSError:
-            self.lose_events()
-
-    def lose_events(self, **whose: int) -> None:
-        self.is_stale = True
-        _tell(self.link, ["overflow", whose])
-
-    def events(self, group: int, size: int) -> Iterator[tuple[Optional[_Life], int, int, bytes]]:
-        """Each event's opener if it is in scope, and its mask, descriptor and handle."""
-        openers: dict[int, Optional[_Life]] = {}
-        data, end = os.read(group, size), 0
-        while end < len(data):
-            length, mask, fd, pid = _EVENT.unpack_from(data, end)
-            start, end = end + _EVENT.size + _INFO_HEADER, end + length
-            (pidfd,) = _PIDFD_INFO.unpack_from(data, end - _PIDFD_INFO.size)
-            if mask & _FAN_Q_OVERFLOW or pidfd == _FAN_EPIDFD:
-                self.lose_events()
-            elif pidfd >= 0:  # it was there at the read, so one of its pidfds stands for all
-                if pid not in openers:
-                    openers[pid] = self.opener(pid, pidfd)
-                os.close(pidfd)
-            yield openers.get(pid), mask, fd, data[start : end - _PIDFD_INFO.size]
-
-    def opener(self, pid: int, pidfd: int) -> Optional[_Life]:
-        try:
-            life = _life(pid) if self.in_scope(pid) else None
-            return None if _readable([pidfd]) else life  # or the pid may be another's by now
-        except OSError as error:
-            if not isinstance(error, ProcessLookupError):
-                self.lose_events()
-        return None
-
-    def read_handles(self, group: int) -> None:
-        """This is all that the opens of a process cost if it ends before its turn."""
-        backlogs = {}
-        for life, mask, _, file in self.events(group, 1 << 15):
-            if life:
-                backlog = backlogs[life] = self.opened[life].backlog
-                backlog[file] = backlog.pop(file, 0) | mask
-        for life, backlog in backlogs.items():
-            if len(backlog) > _MOST_OPENS:
-                backlog.clear()
-                self.lose_events(pid=life.pid)
-                self.submit(self.follow, (life.pid, 0))
-            self.submit(self.follow_opens, life)
-
-    def follow_opens(self, reader: _Reader, life: _Life) -> None:
-        """A job. A process with no runtime is in no hurry, so it gets a tenth of a core."""
-        reader.pid, backlog, is_urgent = life.pid, self.opened[life].backlog, False
-        while backlog:
-            began = time.thread_time()
-            lives = reader.attempt(f"{life}", self.take_turn, reader, life, backlog)
-            if lives is None:
-                reader.problems.append("its opens could not be followed")
-            if not lives:
-                backlog.clear()
-            self.report_problems(reader)
-            if backlog and not is_urgent:
-                is_urgent = len(backlog) > _MOST_OPENS / 4 or bool(reader.runtimes(life.pid))
-                reader.problems.clear()
-            if backlog and not is_urgent:
-                time.sleep(min(9 * (time.thread_time() - began), 0.02))
-
-    def take_turn(self, reader: _Reader, life: _Life, backlog: OrderedDict[bytes, int]) -> bool:
-        """Follow a few opens, the newest and the oldest, and say whether the process lives.
-        A mount is held only meanwhile, or no one could unmount it."""
-        with suppress(KeyError), ExitStack() as undo:  # which says that none is left
-            process, is_there = _Process(undo, life.pid), _is_there(life)
-            anchors = functools.cache(functools.partial(self.anchors, undo))
-            for count in range(_TURN):
-                if process.exited() or not is_there:
-                    return False
-                file, mask = backlog.popitem(last=count % 2 == 0)
-                parse = functools.partial(self.read_opened, reader, life, mask)
-                reader.attempt(file.hex(), _examine_handle, anchors, file, parse)
-        return True
-
-    def anchors(self, undo: ExitStack, fsid: bytes) -> list[int]:
-        """A descriptor on each mount of a filesystem, through which to open its handles."""
-        found = []
-        for point in self.points.get(int.from_bytes(fsid, sys.byteorder), ()):
-            with suppress(FileNotFoundError):
-                if stat.S_IFMT(os.stat(point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
-                    found.append(_open(undo, point, os.O_NONBLOCK))
-        return found
-
-    def read_descriptors(self, reader: _Reader, group: int) -> None:
-        """A job. One event at a time, since the kernel's open of each can be slow."""
-
-        def read_one() -> None:
-            with suppress(BlockingIOError), ExitStack() as undo:
-                for life, mask, fd, _ in self.events(group, _EVENT.size + _PIDFD_INFO.size):
-                    undo.callback(_LIBC.close, fd)
-                    if life:
-                        reader.pid = life.pid
-                        parse = functools.partial(self.read_opened, reader, life, mask)
-                        _examine_held(undo, fd, parse)
-
-        while reader not in self.hung and _readable([group], -1):
-            reader.pid = 0
-            reader.attempt(f"{group} {time.monotonic()}", read_one)
-            self.report_problems(reader)
-
-    def report_problems(self, reader: _Reader) -> None:
-        if reader.problems:
-            self.look_again(reader.pid, reader.problems[0])
-            reader.problems.clear()
-
-    def read_opened(self, reader: _Reader, life: _Life, mask: int, fd: int) -> None:
-        """An open calls for a look if it is of a model, or of a runtime that may come after one."""
-        model = _model(fd) and self.read_model(reader, self.permit(life.pid), fd)
-        if model:
-            self.opened[life].note(mask, model)
-        if model or (self.opened[life].models and _once(_runtimes_in, fd)):
-            self.submit(self.follow, (life.pid, _SWEEP_SECONDS / 2))
+def _effective_uid(pid: int) -> int:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except FileNotFoundError:
+        raise ProcessLookupError(f"process {pid} has ended") from None
 
 
-def _examine_handle(anchors: Callable[[bytes], list[int]], file: bytes, parse: _Parse) -> None:
-    """`file` is a filesystem's id, and then a file_handle. A snapshot can have the same id."""
-    with ExitStack() as undo:
-        held = None
-        for anchor in anchors(file[:4]):
-            try:
-                held = _closing(undo, _libc("open_by_handle_at", anchor, file[8:], _O_PATH))
-            except OSError as error:
-                if error.errno not in (errno.ESTALE, errno.ENOMEM):  # on ext4, as it is deleted
-                    raise
-            # Through a mount that lacks it, a file is named "/".
-            if held is not None and os.readlink(f"/proc/self/fd/{held}") != "/":
-                break
-        if held is not None:
-            _examine_held(undo, held, parse)
+def _still_exists(process: _ProcessId, uids: Collection[int] = ()) -> bool:
+    """Whether that very process is still there, with one of these uids if any is given."""
+    with suppress(ProcessLookupError):
+        has_uid = not uids or _effective_uid(process.pid) in uids
+        return has_uid and _identify(process.pid) == process
+    return False
 
 
-# ---- Coverage: having each filesystem report its opens ----
+def _is_exiting(pid: int) -> bool:
+    """A process that is ending cannot be read, and like a kernel thread it will load nothing."""
+    try:
+        return bool(_stat(_live_thread(pid)).flags & (_PF_EXITING | _PF_KTHREAD))
+    except OSError:
+        return _is_gone(f"/proc/{pid}")
+
+
+# ---- Mounts: having each filesystem report its opens ----
 
 _FAN_MARK_ADD_FILESYSTEM = 0x101
 _AT_FDCWD = -100
@@ -3738,13 +3925,13 @@ _SYS_FSMOUNT = 432
 _FSCONFIG_SET_FLAG = 0
 _FSCONFIG_SET_STRING = 1
 _FSCONFIG_CMD_CREATE = 6
-_PSEUDO = """autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs fusectl mqueue
-    nfsd nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs""".split()
+_PSEUDO_FILESYSTEMS = """autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts efivarfs
+    fusectl mqueue nfsd nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs""".split()
 
 
 class _Mount(NamedTuple):
     number: str
-    device: str  # major:minor, which all mounts of one filesystem share
+    device: str  # All mounts of one filesystem have the same major:minor.
     root: str
     point: str
     kind: str
@@ -3752,113 +3939,138 @@ class _Mount(NamedTuple):
     options: str
 
 
-def _cover(groups: list[int], link: socket.socket, news: socket.socket) -> None:
-    """The observer's child, which keeps CAP_SYS_ADMIN to mark each filesystem as it is mounted,
-    and reads no file. After each round it tells the observer the ids of those that give handles."""
-    changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
-    ids: dict[str, int] = {}
-    settled: set[_Mount] = set()  # though they are not marked
+class _Mounts:
+    """Puts a fanotify mark on each mounted filesystem."""
 
-    def mark(mount: _Mount) -> None:
-        ids.pop(mount.device, None)
-        how = _mark(mount, groups, ids)
-        if how:
-            report(mount, how)
+    def __init__(self, observer: _Observer) -> None:
+        self.observer = observer
+        self.groups = observer.groups
+        self.visible: list[_Mount] = []
+        self.fsids: dict[str, int] = {}  # These are the devices that report by file handle.
+        self.unmarkable: set[_Mount] = set()  # These have been reported, and are not tried again.
 
-    def report(mount: _Mount, how: str) -> None:
+    def start(self) -> None:
+        changes = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        self.mark_new()
+        self.observer.start_thread(partial(self.follow, changes))
+
+    def follow(self, changes: int) -> None:
+        """Mark each filesystem as it is mounted. A sweep finds what was opened before the mark."""
+        timeout = -1
+        while True:
+            _poll({changes: select.POLLPRI}, timeout)
+            timeout = 1
+            with suppress(RuntimeError):  # There is no room for a thread, so we try in a second.
+                self.mark_new()
+                timeout = -1
+            self.observer.sweep_wanted.set()
+
+    def mark_new(self) -> None:
+        self.visible, marked = _visible_mounts(), _marked_devices(self.groups)
+        self.unmarkable.intersection_update(self.visible)
+        for mount in self.visible:
+            if mount.device not in marked and mount not in self.unmarkable:
+                thread = self.observer.start_thread(partial(self.mark, mount))
+                thread.join(_HANG_SECONDS)
+                if thread.is_alive():
+                    self.report(mount, "sweeps only: it does not answer")
+
+    def mark(self, mount: _Mount) -> None:
+        """The mount may have vanished, and its path would then lead to the parent filesystem.
+        So we open the path, check that it is this mount, and mark through the descriptor."""
+        try:
+            with suppress(FileNotFoundError), ExitStack() as undo:
+                point = _open(undo, mount.point, _O_PATH)
+                if _fdinfo(os.getpid(), point).mount == int(mount.number):
+                    self.mark_through(undo, mount, f"/proc/self/fd/{point}")
+        except OSError as error:
+            self.report(mount, f"sweeps only: {_brief(error)}")
+
+    def mark_through(self, undo: ExitStack, mount: _Mount, path: str) -> None:
+        with suppress(OSError):
+            # An event with a handle neither opens nor pins a file, so bystanders notice nothing.
+            is_subvolume = mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(",")
+            top = _mount_btrfs_top(undo, mount) if is_subvolume else path
+            self.fsids[mount.device] = os.statvfs(top).f_fsid % 2**32  # Subvolumes share this half.
+            _mark_filesystem(self.groups[0], top)
+            if is_subvolume:
+                self.report(mount, "file handles, through its top subvolume")
+            return
+        self.fsids.pop(mount.device, None)
+        if mount.kind == "overlay" and _layers_report_opens(mount):
+            self.report(mount, "the filesystems of its layers")
+            return
+        # Root may have only 128 groups. Overlays share one, in which no slow server delays them.
+        minor = int(mount.device.partition(":")[2])
+        _mark_filesystem(self.groups[1 if mount.kind == "overlay" else 2 + minor % 2], path)
+        self.report(mount, "descriptors, which open every user's files again")
+
+    def report(self, mount: _Mount, how: str) -> None:
         if not how.startswith(("descriptors", "file handles")):
-            settled.add(mount)
-        facts = {"mount": _brief(mount.point), "type": _brief(mount.kind), "covered_by": how}
-        _tell(link, ["coverage", facts])
+            self.unmarkable.add(mount)
+        self.observer.send(
+            "coverage", mount=_brief(mount.point), type=_brief(mount.kind), covered_by=how
+        )
 
-    while True:
-        mounts, marked = _mounts() if groups else [], _marked_devices(groups)
-        settled.intersection_update(mounts)
-        for mount in mounts:
-            if mount.device not in marked and mount not in settled:
-                marker = threading.Thread(target=mark, args=[mount])
-                marker.start()
-                marker.join(_HANG_SECONDS)
-                if marker.is_alive():
-                    report(mount, "sweeps only: it does not answer")
-        _tell(news, list(ids.items()))
-        if news.fileno() in _poll({changes: select.POLLPRI, news.fileno(): select.POLLIN}, -1):
-            return  # the observer has ended
+    def open(self, undo: ExitStack, fsid: bytes) -> list[int]:
+        """A descriptor on each mount of a filesystem, as open_by_handle_at needs."""
+        found, wanted = [], int.from_bytes(fsid, sys.byteorder)
+        for mount in self.visible:
+            if self.fsids.get(mount.device) == wanted:
+                with suppress(FileNotFoundError):
+                    if stat.S_IFMT(os.stat(mount.point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
+                        found.append(_open(undo, mount.point, os.O_NONBLOCK))
+        return found
 
 
-def _points(ids: Iterable[tuple[str, int]]) -> Mapping[int, list[str]]:
-    found, of_device = defaultdict(list), dict(ids)
-    for mount in _mounts():
-        found[of_device.get(mount.device, -1)].append(mount.point)
-    return found
-
-
-def _mounts() -> list[_Mount]:
-    """The visible mounts that hold files. Those of whole filesystems come first."""
+def _visible_mounts() -> list[_Mount]:
+    """The topmost mounts that hold files. Those of whole filesystems come first."""
     topmost = {}
+    # A row is: id parent major:minor root point options... - type source options
     row = r"(?m)^(\d+) \d+ ([^ ]+) ([^ ]+) ([^ ]+) .*? - ([^ ]+) ([^ ]*) (.*)"
     for fields in re.findall(row, _read("/proc/self/mountinfo")):
         mount = _Mount(*map(_unescape, fields))
         topmost[mount.point] = mount
-    real = [mount for mount in topmost.values() if mount.kind not in _PSEUDO]
+    real = [mount for mount in topmost.values() if mount.kind not in _PSEUDO_FILESYSTEMS]
     return sorted(real, key=lambda mount: mount.root != "/")
 
 
 def _marked_devices(groups: Iterable[int]) -> set[str]:
-    """The kernel's own list, since a new filesystem can have the number of an unmounted one."""
+    """We ask the kernel, since a new filesystem can have the number of an unmounted one."""
     text = "".join(_read(f"/proc/self/fdinfo/{group}") for group in groups)
-    found = re.findall(r"\nfanotify sdev:(\w+)", text)
+    found = re.findall(r"\nfanotify sdev:(\w+)", text)  # The low 20 bits are the minor number.
     return {"{}:{}".format(*divmod(int(number, 16), 1 << 20)) for number in found}
 
 
-def _mark(mount: _Mount, groups: list[int], ids: dict[str, int]) -> Optional[str]:
-    """Have a filesystem report its opens, and say how it does if that is unusual."""
-    with suppress(OSError), ExitStack() as undo:
-        # Events with handles neither open nor pin a file, so bystanders notice nothing.
-        path, how = mount.point, None
-        if mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(","):
-            path, how = _btrfs_top(undo, mount), "file handles, through its top subvolume"
-        _mark_filesystem(groups[0], path, mount.device)
-        ids[mount.device] = os.statvfs(path).f_fsid % 2**32  # which all subvolumes share
-        return how
-    if mount.kind == "overlay" and _layers_report(mount):
-        return "the filesystems of its layers"
-    # Root has only 128 groups. Overlays share one, where no slow server delays them.
-    turn = 1 if mount.kind == "overlay" else 2 + int(mount.device.partition(":")[2]) % 2
-    try:
-        _mark_filesystem(groups[turn], mount.point, mount.device)
-    except OSError as error:
-        return f"sweeps only: {_brief(error)}"
-    return "descriptors, which open every user's files again"
-
-
-def _mark_filesystem(group: int, path: str, device: str) -> None:
+def _mark_filesystem(group: int, path: str) -> None:
     mask = ctypes.c_uint64(_FAN_OPEN | _FAN_CLOSE_NOWRITE)
     _libc("fanotify_mark", group, _FAN_MARK_ADD_FILESYSTEM, mask, _AT_FDCWD, os.fsencode(path))
-    if device not in _marked_devices([group]):
-        raise OSError("another mount hides it")
 
 
-def _btrfs_top(undo: ExitStack, mount: _Mount) -> str:
+def _mount_btrfs_top(undo: ExitStack, mount: _Mount) -> str:
     """btrfs can be marked only through its top subvolume, so mount that, attached to nothing."""
     context = _closing(undo, _libc("syscall", _SYS_FSOPEN, b"btrfs", 0))
-    configure = functools.partial(_libc, "syscall", _SYS_FSCONFIG, context)
+    configure = partial(_libc, "syscall", _SYS_FSCONFIG, context)
     configure(_FSCONFIG_SET_STRING, b"source", os.fsencode(mount.source), 0)
     configure(_FSCONFIG_SET_STRING, b"subvolid", b"5", 0)
     if "ro" in mount.options.split(","):
         configure(_FSCONFIG_SET_FLAG, b"ro", None, 0)
     configure(_FSCONFIG_CMD_CREATE, None, None, 0)
-    return f"/proc/self/fd/{_closing(undo, _libc('syscall', _SYS_FSMOUNT, context, 0, 0))}"
+    top = _closing(undo, _libc("syscall", _SYS_FSMOUNT, context, 0, 0))
+    return f"/proc/self/fd/{top}"
 
 
-def _layers_report(mount: _Mount) -> bool:
-    """From Linux 6.5 the filesystems below an overlay report its opens, if we can see them."""
+def _layers_report_opens(mount: _Mount) -> bool:
+    """From Linux 6.5 the filesystems below an overlay report its opens, if we can see them.
+    We take it that we can if the layers hold every name that the overlay shows."""
     release = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
     layers = ":".join(re.findall(r"(?:lower|upper)dir\+?=([^,]*)", mount.options)).split(":")
-    beside = os.path.dirname(mount.point)  # a guess, for a layer that was given as a relative path
+    beside = os.path.dirname(mount.point)  # This is a guess, for a layer with a relative path.
     with suppress(OSError):
-        names = {name for layer in layers for name in os.listdir(os.path.join(beside, layer))}
-        return release >= [6, 5] and mount.point != "/" and names >= set(os.listdir(mount.point))
+        folders = [os.path.join(beside, layer) for layer in layers]
+        names = {name for folder in folders for name in _list_folder(folder, os.O_NOATIME)}
+        shown = set(_list_folder(mount.point, os.O_NOATIME))
+        return release >= [6, 5] and mount.point != "/" and names >= shown
     return False
 
 
@@ -3873,11 +4085,11 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     findings, unread = {}, {}
     try:
         approvals = _Approvals(state_dir)
-        role = functools.partial(_scan_once, _scope_of(users))
+        observer = _Observer(_scope_of(users), approvals, [])
         problems = approvals.listing()["problems"]
         with ExitStack() as undo:
-            _, link = _spawn(undo, role)
-            for event, facts in _news(link, approvals):
+            _, link = _spawn(undo, partial(observer.serve, observer.sweep_once))
+            for event, facts in _messages(link):
                 if event == "found":
                     findings[facts["found"]["pid"]] = facts["found"]
                 elif event == "uninspected":
@@ -3885,22 +4097,24 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     except (OSError, TypeError) as error:
         raise Refused(*_explain(error)) from error
     matches = [found for found in findings.values() if "profile" in found]
-    partial = [found for found in findings.values() if "profile" not in found]
+    unmatched = [found for found in findings.values() if "profile" not in found]
     unapproved = sum(not found["approved"] for found in matches)
-    runtimes = ", ".join(sorted({name for found in partial for name in found["runtimes"]}))
+    runtimes = ", ".join(sorted({name for found in unmatched for name in found["runtimes"]}))
     conclusion = f"Unapproved matches: {unapproved or 'none'}"
     if unread:
         conclusion += f"; processes that could not be read: {len(unread)}"
     if runtimes:
         conclusion += f"; seen with no model in sight, and may have loaded one: {runtimes}"
-    report: _Json = {"matches": matches, "partial": partial, "uninspected": list(unread.values())}
+    # Most runtimes close a model once it is loaded. Ollama's runner always shows its own.
+    is_clear = all(each["approved"] or set(each["runtimes"]) & set(_OLLAMA) for each in unmatched)
+    if is_clear and not (unapproved or unread):
+        conclusion += "; this knows only llama.cpp, Ollama, PyTorch and vLLM, and no other AI"
+    report: _Json = {"matches": matches, "partial": unmatched, "uninspected": list(unread.values())}
     report.update(problems=problems, conclusion=f"{conclusion}.")
     if unapproved:
         return {"result": "UNAPPROVED", **report}
     if unread:
         raise Unproven("some processes could not be read; see the list", "uninspected", **report)
-    # Most runtimes close a model once it is loaded. Ollama's runner always shows its own.
-    is_clear = all(each["approved"] or set(each["runtimes"]) & set(_OLLAMA) for each in partial)
     return {"result": "CLEAR" if is_clear else "INCONCLUSIVE", **report}
 
 
@@ -3909,14 +4123,13 @@ def _scope_of(users: _Users) -> set[int]:
     names = [users] if isinstance(users, (str, int)) else users
     uids = {_account(name).pw_uid for name in names}
     _require(_check(*row) for row in _REQUIRED[:2])  # those that are not about cgroups
-    if not _is_capable(_READING):
-        reason = "no process can be read from here; use sudo, outside any user namespace"
-        raise Refused(reason, "privilege")
+    needed = "CAP_DAC_READ_SEARCH", "CAP_FOWNER", "CAP_SYS_PTRACE", "CAP_CHECKPOINT_RESTORE"
+    _require_capabilities("reading other processes", *needed)
     return uids
 
 
-def _news(link: socket.socket, approvals: _Approvals, *stops: int) -> Iterator[tuple[str, _Json]]:
-    """Yield an observer's news and answer its questions, until it ends or a stop is readable."""
+def _messages(link: socket.socket, *stops: int) -> Iterator[tuple[str, _Json]]:
+    """Yield what an observer sends, until it has finished or one of `stops` is readable."""
     while _readable([link.fileno(), *stops], -1).isdisjoint(stops):
         try:
             event, facts = _hear(link)
@@ -3925,15 +4138,7 @@ def _news(link: socket.socket, approvals: _Approvals, *stops: int) -> Iterator[t
             raise Unproven(f"observation ended: {reason}; start again", "observer_lost") from None
         if event == "end":
             return
-        if event != "permit":
-            yield event, facts
-            continue
-        try:
-            answer: object = approvals.permit(f"{_hierarchy('cgroup2')}{facts['run']}")
-        except (OSError, ValueError, LookupError) as error:
-            answer = _brief(error)
-        with suppress(BrokenPipeError):  # we will hear of that
-            _tell(link, answer)
+        yield event, facts
 
 
 _FAN_CLOEXEC_NONBLOCK = 0x3
@@ -3950,19 +4155,21 @@ class _Watch:
         self.uids = _scope_of(users)
         self.dry_run = dry_run
         self.log = _Log()
-        self.start: _Json = {"observes": "fanotify and sweeps", "coverage": [], "partial": []}
+        self.start: _Json = {"time": _utc_now(), "uids": sorted(self.uids) or None}
+        self.start.update(dry_run=dry_run, observes="fanotify and sweeps", coverage=[], partial=[])
         self.said: dict[tuple[str, Optional[int]], float] = {}  # until when not to say it again
-        self.reported: set[_Life] = set()  # and still there, after a dry run or a failed kill
+        self.reported: set[_ProcessId] = set()  # and still there, after a dry run or a failed kill
 
     def serve(self) -> None:
         """Returns once a signal has ended it, and every line is written."""
         with ExitStack() as undo:
             interrupts = _signalfd(undo, [*_INTERRUPTS, signal.SIGABRT])
             groups = self.open_groups(undo)
-            _, link = _spawn(undo, functools.partial(_watch_forever, self.uids, groups), *groups)
+            observer = _Observer(self.uids, self.approvals, groups)
+            _, link = _spawn(undo, partial(observer.serve, observer.watch), *groups)
             undo.callback(self.log.flush, 1)
-            for event, facts in _news(link, self.approvals, interrupts):
-                self.on_news(event, facts)
+            for event, facts in _messages(link, interrupts):
+                self.on_message(event, facts)
                 if self.log.started:
                     self.log.flush()
         if self.log.waiting or self.log.dropped:
@@ -3982,11 +4189,13 @@ class _Watch:
             self.start["observes"] = f"sweeps only, so short loads are missed: {error}"
         return []
 
-    def on_news(self, event: str, facts: _Json) -> None:
+    def on_message(self, event: str, facts: _Json) -> None:
         started = self.log.started
         if event == "found":
             if facts["found"].get("why_unapproved"):
-                self.on_match(facts["found"], _Life(*facts["life"]), _Life(*facts["top"]))
+                self.on_match(
+                    facts["found"], _ProcessId(*facts["match"]), _ProcessId(*facts["top"])
+                )
             elif not started and "profile" not in facts["found"]:
                 self.start["partial"].append(facts["found"])
         elif event == "coverage" and not started:
@@ -4002,13 +4211,13 @@ class _Watch:
 
     def say_once(self, event: str, facts: _Json) -> None:
         """Say it again only if it comes back after two sweeps without it."""
-        key, now = (event, facts.get("pid")), time.monotonic()
+        key, now = (event, facts.get("pid")), monotonic()
         self.said = {each: until for each, until in self.said.items() if until > now}
         if key not in self.said or event == "coverage":
             self.log.add({"event": event, **facts})
         self.said[key] = now + 2 * _SWEEP_SECONDS
 
-    def on_match(self, found: _Json, match: _Life, top: _Life) -> None:
+    def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
         if match in self.reported or (self.dry_run and top in self.reported):
             return
         receipt, failure = _outcome(lambda: self.kill(found, match, top))
@@ -4019,19 +4228,20 @@ class _Watch:
         if failure or receipt["target_processes"]:
             self.log.add(receipt)
 
-    def kill(self, found: _Json, match: _Life, top: _Life) -> _Json:
+    def kill(self, found: _Json, match: _ProcessId, top: _ProcessId) -> _Json:
         subject = f"The workload of pid {top.pid}"
-        with _Attempt("watch", "unapproved", subject, _TREE_CAVEAT) as attempt:
+        caveat = "this covers each descendant that was seen, and a manager may restart it"
+        with _Attempt("watch", "unapproved", subject, caveat) as attempt:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
             attempt.note(**_source(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
             attempt.undo.callback(self.remember, target)
-            target.add_tree(match.pid, lambda _: _is_there(match, self.uids))
+            target.add_tree(match.pid, lambda _: _still_exists(match, self.uids))
             with suppress(ProcessLookupError):
                 target.add_run(_run_at(_where(self.host.mount, match.pid)))
             if not target.cgroups:
                 with suppress(Refused):  # a top that has ended or is protected spares no match
-                    target.add_tree(top.pid, lambda _: _is_there(top, self.uids))
+                    target.add_tree(top.pid, lambda _: _still_exists(top, self.uids))
             if not self.dry_run:
                 _hurry(attempt.undo)
                 attempt.act()  # A match must die even if we then get no keeper or cgroup.
@@ -4039,10 +4249,10 @@ class _Watch:
         return attempt.receipt()
 
     def remember(self, target: _Target) -> None:
-        self.reported = set(filter(_is_there, self.reported))
+        self.reported = set(filter(_still_exists, self.reported))
         for pid in target.held if self.dry_run or target.attempt.acted else ():
             with suppress(ProcessLookupError):
-                self.reported.add(_life(pid))
+                self.reported.add(_identify(pid))
 
 
 def _notify(state: bytes) -> None:
@@ -4127,7 +4337,7 @@ def _main() -> int:
     with ExitStack() as undo:
         if verb in ("kill", "revoke") and "dry_run" not in options:
             _hurry(undo)
-        say = functools.partial(_say_within, seconds)
+        say = partial(_say_within, seconds)
         return _report(lambda: _call(verb, options), say, "LISTED" if verb == "approvals" else "")
 
 
@@ -4229,7 +4439,7 @@ class _Parser(argparse.ArgumentParser):
             description=about,
             epilog=f"examples (SPEC.md is the manual):\n  sudo eggcracker {example}\n\n"
             f"To try it on a harmless tree of its own:\n  sudo eggcracker {_PROBE}",
-            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=100),
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )

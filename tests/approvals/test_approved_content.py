@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -154,12 +155,14 @@ def test_nothing_is_hashed_for_the_file_of_the_gate_or_without_an_approval(lab):
 
 def test_the_hash_of_one_model_delays_no_other_kill(lab):
     os.truncate(lab.dir / "gguf", 4096)
-    copy = Mounts(lab).fuse("--file", "gguf", "--stall", "long-reads").model
+    server = Mounts(lab).fuse("--file", "gguf", "--stall", "long-reads")
     watcher, process = Watcher(lab), serve(lab)
-    do(process, f"open('{copy}').close()")
-    assert spared(lab, watcher, process)
-    evidence = dies(lab, watcher, process, "open('gguf2').close()")
-    assert evidence["model_path"] == str(lab.dir / "gguf2")
+    do(process, f"open('{server.model}').close()")
+    assert watcher.note("uninspected", 10)["pid"] == process.held.pid
+    kills_a_load(lab, watcher)
+    do(process, "open('gguf2').close()")
+    server.send_signal(signal.SIGUSR1)
+    assert died(lab, watcher, process)["model_path"] == str(lab.dir / "gguf2")
 
 
 def test_a_scan_is_not_clear_while_a_hash_is_unfinished(lab):
@@ -216,6 +219,7 @@ def test_an_approved_runtime_with_no_model_in_sight_is_clear(lab):
     serve(lab)
     report = scan(lab).receipt
     assert (report["result"], [each["approved"] for each in report["partial"]]) == ("CLEAR", [True])
+    assert report["partial"][0]["approval"] == "chat"
 
 
 def test_a_blocked_network_counts_as_offline(lab):
@@ -349,3 +353,54 @@ def test_a_stray_file_beside_a_record_is_a_problem(lab):
     (lab.dir / "state/chat").write_text("notes")
     listing = lab.tool("approvals", *STATE).receipt
     assert (len(listing["approvals"]), len(listing["problems"])) == (1, 1)
+
+
+@pytest.mark.parametrize("how", ["symlink", "rename"])
+def test_a_model_may_be_replaced_for_the_next_launch_but_not_loaded(lab, how):
+    current, put = lab.dir / "current", os.symlink if how == "symlink" else shutil.copy
+    put(lab.dir / "gguf", current)
+    watcher, process = Watcher(lab), serve(lab, model=current, command=[*SERVER, "-m", current])
+    assert [(each["approved"], each["approval"]) for each in scan(lab).receipt["matches"]] == [
+        (True, "chat")
+    ]
+    do(process, "load('current', mmap.PROT_READ)")
+    caught_up(lab, process)
+    put(lab.dir / "gguf2", lab.dir / "next")
+    os.rename(lab.dir / "next", current)
+    assert is_approved(lab) and spared(lab, watcher, process)
+    evidence = dies(lab, watcher, process, "open('current').close()")
+    assert evidence["model_seen"] in ("open", "opened")
+
+
+@pytest.mark.parametrize("words", [["-md", "gguf2"], ["--lora=gguf2"], ["--adapter", "folder"]])
+def test_a_command_that_names_another_model_is_refused(lab, words):
+    (lab.dir / "folder").mkdir()
+    (lab.dir / "folder/adapter").symlink_to("../tensors")
+    reason = approve(lab, command=[*SERVER, "gguf", *words]).failed(3, "bad_value")["reason"]
+    assert words[-1].rpartition("=")[2] in reason and "--model" in reason
+    assert not (lab.dir / "state").exists()
+    assert approve(lab, "--model", "gguf2", "folder", command=[*SERVER, *words]).status == 0
+
+
+@pytest.mark.parametrize("words", [["dataset"], ["index"], ["--output", "gguf2"], ["."]])
+def test_data_output_and_an_approved_models_folder_may_be_named(lab, words):
+    assert approve(lab, command=[*SERVER, *words]).status == 0
+
+
+def test_the_gate_names_each_file_that_differs(lab):
+    names = [f"settings-{number}.yaml" for number in range(12)]
+    for name in names:
+        (lab.dir / name).write_text("a: 1")
+    assert approve(lab, command=[*SERVER, *names]).status == 0
+    for name in [*names[1:], "gguf"]:
+        (lab.dir / name).write_bytes(samples.gguf(2))
+    reason = lab.tool("run", "--approval", "chat", *STATE).failed(125, "approval")["reason"]
+    named = [name for name in [*names, "gguf", "server.py"] if str(lab.dir / name) in reason]
+    assert named == [*names[1:], "gguf"]
+
+
+def test_a_watch_with_another_state_folder_names_the_one_that_it_searched(lab):
+    process = serve(lab)
+    os.rename(lab.dir / "state", lab.dir / "elsewhere")
+    evidence = dies(lab, Watcher(lab), process, "open('gguf').close()")
+    assert f"not in {lab.dir}/state" in evidence["why_unapproved"] and evidence["approval"] is None

@@ -302,3 +302,15 @@ def test_a_receipt_is_small_and_keeps_secrets(lab, kill):
     for result in (kill(process, "--dry-run"), kill(process)):
         assert result.receipt["target_processes"] == 601
         assert len(result.out) < 2048 and "secret" not in result.out
+
+
+@pytest.mark.parametrize("flag", ["--pid", "--cgroup"])
+@pytest.mark.parametrize("children", [2, 120])
+def test_the_receipt_lists_at_most_100_of_the_processes_that_it_took(lab, flag, children):
+    top = lab.workload(f"[os.fork() or idle() for _ in range({children})]; ready(); idle()")
+    pids, target = (
+        sorted(each.pid for each in lab.hold_all()),
+        top.pid if flag == "--pid" else lab.work,
+    )
+    assert lab.tool("kill", flag, target, "--dry-run").receipt["target_pids"] is None
+    assert lab.tool("kill", flag, target).proven()["target_pids"] == pids[:100]

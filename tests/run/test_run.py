@@ -363,3 +363,10 @@ def test_it_composes_with_prlimit_and_bwrap(lab):
     script = "ls -A /tmp; echo inside; setsid sleep 120 & sleep 120"
     result = lab.run("--timeout", 4, "--", *sandbox, "sh", "-c", script)
     assert result.proven(status=124)["target_processes"] >= 4 and result.out == "inside\n"
+
+
+@pytest.mark.parametrize("capability", ["setuid", "setgid", "net_admin", "sys_admin"])
+def test_a_refusal_for_want_of_a_capability_names_it(lab, capability):
+    result = lab.run("--", "echo", "ran", prefix=["setpriv", "--bounding-set", f"-{capability}"])
+    assert f"CAP_{capability.upper()}" in result.failed(125, "admission")["reason"]
+    assert result.out == ""

@@ -15,6 +15,11 @@ OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
 IN_ACCESS = 0x1
 
 
+# `watch` reads the opens of a process only once it has a runtime. This one matches no model that
+# is merely opened.
+IDLE_RUNTIME = "load('ollama')"
+
+
 def puppet(lab, code, *arguments, **options):
     """A workload that runs this code, and then each line that it is sent."""
     return lab.workload(f"{code}\n{OBEY}", *arguments, **options)
@@ -30,7 +35,7 @@ def do(process, line):
 
 
 def seen_opening(process, folder):
-    """Have a puppet open a new file without reading it, until the observer has read it."""
+    """Have a puppet with a runtime open a new file, until the observer has read that file."""
     (path := folder / secrets.token_hex(4)).write_bytes(bytes(64))
     path.chmod(0o644)
     with open(LIBC.inotify_init1(os.O_CLOEXEC), "rb") as reads:

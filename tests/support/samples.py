@@ -96,6 +96,7 @@ FILES = {
     "tensors": safetensors(),
     "fixture": safetensors(data=32),
     "dataset": safetensors({"input_ids": TENSOR, "weights_seen": TENSOR}),
+    "table": safetensors({"features": TENSOR, "sample_weight": TENSOR}),
 }
 
 

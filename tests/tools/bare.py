@@ -21,19 +21,26 @@ def kill_cgroup(cgroup, since=None, pidfds=()):
 
 
 def kill_tree(pid, cgroup):
-    since, pids, pidfds = time.monotonic(), [pid], []
+    """Freeze, move and kill. Like the receipt's time, this leaves out the first listing."""
+    (cgroup / "cgroup.freeze").write_text("1")
+    pids, pidfds = [pid], []
     for each in pids:
         pidfds.append(os.pidfd_open(each))
-        signal.pidfd_send_signal(pidfds[-1], signal.SIGSTOP)
-        with open(f"/proc/{each}/task/{each}/children", "rb") as file:
-            pids += map(int, file.read().split())
+        pids += children(each)
     procs = os.open(cgroup / "cgroup.procs", os.O_WRONLY)
-    for each in pids:
+    since = time.monotonic()
+    for each in reversed(pids):
         os.write(procs, b"%d" % each)
-    elapsed = kill_cgroup(cgroup, lambda: since)
+    assert sum(len(children(each)) for each in pids) == len(pids) - 1  # No fork was missed.
+    elapsed = kill_cgroup(cgroup, lambda: since, pidfds)
     for fd in (procs, *pidfds):
         os.close(fd)
     return elapsed
+
+
+def children(pid):
+    with open(f"/proc/{pid}/task/{pid}/children", "rb") as file:
+        return [int(child) for child in file.read().split()]
 
 
 def probe(cgroup):

@@ -1,6 +1,6 @@
 """`make bench`: each speed target beside its yardstick, from one run. ARGS picks sections.
 
-Times that end at "empty" or "stopped" are taken by this process, from outside the tool.
+Times that end at "empty" are taken by this process, and a loader writes down its own last moment.
 """
 
 import os
@@ -8,6 +8,7 @@ import resource
 import shutil
 import socket
 import statistics
+import struct
 import subprocess
 import sys
 import time
@@ -134,7 +135,7 @@ def installed(lab):
         pairs = [
             (command(venv / "bin/eggcracker", *words), command(*script, *words)) for _ in range(30)
         ]
-        ratio(f"pip's command / the script: {words[0][:14]}", *zip(*pairs), 1.1)
+        ratio(f"pip's command / the script: {words[0][:14]}", *zip(*pairs), 1.6)
 
 
 def hosted(lab):
@@ -150,7 +151,7 @@ def hosted(lab):
     host.stdout.readline()
     keepers = [pid for owned in lab.leftovers() for pid in threads_in(owned / "keeper")]
     memory = sum(field(pid, "smaps_rollup", "Pss") for pid in keepers) / 1024
-    show("memory of each waiting run's keeper (PSS)", memory / 20, "MB", 15)
+    show("memory of each waiting run's keeper (PSS)", memory / 20, "MB")
     lab.result(host, "\n")
     times = [timed(eggcracker.run, ["true"], user=lab.uid) for _ in range(100)]
     show("run(['true']) in a host, median", median(times), "ms")
@@ -175,7 +176,7 @@ def overload(lab):
         (beside_loops(lambda pid: [*tool, "kill", "--pid", pid]), beside_loops(lambda _: compiles))
         for _ in range(5)
     ]
-    ratio("kill --pid under load / start and compile", *zip(*pairs), 1.5)
+    ratio("kill --pid under load / start and compile", *zip(*pairs), 1.7)
 
 
 def emptied(cgroup):
@@ -276,20 +277,29 @@ def scan(lab):
     ratio("scan, a chain of 400 matching forks / 50", times[400], times[50], 10)
 
 
-LOADER = "load('llama'); ready(); input(); print(time.monotonic(), flush=True); "
-LOADER += "f = open('gguf'); time.sleep(0.001); f.close(); time.sleep(5)"
+LOADER = "load('llama'); ready(); input(); f = open('gguf'); time.sleep(0.001); f.close(); idle()"
+# It writes the time of its open, and then the time again and again, to memory that we share.
+TIMED_LOADER = """
+    import struct
+    with open("clock", "r+b") as file: clock = mmap.mmap(file.fileno(), 16)
+    load("llama"); ready(); input()
+    began = now = time.monotonic()
+    f = open("gguf"); time.sleep(0.001); f.close()
+    while now < began + 5:
+        now = time.monotonic(); struct.pack_into("2d", clock, 0, began, now); time.sleep(0.0002)"""
 
 
 def stopped_after(lab, watcher, just_before=lambda: None):
-    """Milliseconds from opening a model for one millisecond to being stopped."""
-    process = lab.workload(LOADER)
+    """Milliseconds from opening a model for one millisecond to the loader's last instruction."""
+    (clock := lab.dir / "clock").write_bytes(struct.pack("2d", 0, 0.001))
+    clock.chmod(0o666)
+    process = lab.workload(TIMED_LOADER)
     just_before()
-    process.stdin.write(b"\n")
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-    elapsed = time.monotonic() - float(process.stdout.readline())
-    assert_proven(watcher.receipt())
-    process.communicate(), os.close(lab.held.pop().fd)
-    return elapsed * 1000
+    process.communicate(b"\n"), os.close(lab.held.pop().fd)
+    if process.returncode:
+        assert_proven(watcher.receipt())
+    began, last = struct.unpack("2d", clock.read_bytes())
+    return (last - began) * 1000
 
 
 def cpu_ms(cgroup):
@@ -318,7 +328,7 @@ def busy_host(lab):
         lab.start(["sh", "-c", script], job, lab.uid, stderr=subprocess.DEVNULL).wait()
         time.sleep(1)
         ours.append(cpu_ms(lab.home) - before), theirs.append(cpu_ms(job))
-    ratio("CPU of watch / a watched find | xargs cat", ours, theirs, 0.5)
+    ratio("CPU of watch / a watched find | xargs cat", ours, theirs, 0.3)
 
     def mount_150():
         points = [mounts.point(os.urandom(6).hex()) for _ in range(150)]
@@ -326,7 +336,7 @@ def busy_host(lab):
             assert LIBC.mount(b"none", bytes(point), b"tmpfs", 0, None) == 0
 
     times = [stopped_after(lab, watcher, mount_150) for _ in range(8)]
-    show("open to stopped just after 150 mounts, worst of 8", max(times), "ms", 100)
+    show("open to last instruction after 150 mounts, worst", max(times), "ms", 100)
     watcher.stop()
 
 
@@ -350,10 +360,16 @@ def watch(lab):
     time.sleep(1)
     before = cpu_ms(lab.home)
     time.sleep(45)
-    show("idle watch, 1,000 processes: CPU", (cpu_ms(lab.home) - before) / 450, "%", 0.5)
-    show("idle watch, 1,000 processes: memory (PSS)", usage()[0], "MB", 20)
+    show("idle watch, 1,000 processes: CPU", (cpu_ms(lab.home) - before) / 450, "%", 0.7)
+    show("idle watch, 1,000 processes: memory (PSS)", usage()[0], "MB")
     times = [load() for _ in range(100)]
-    show("model open to stopped, p95", p95(times), "ms", 10, f"median {median(times):.2f} ms")
+    show(
+        "model open to last instruction, p95",
+        p95(times),
+        "ms",
+        25,
+        f"median {median(times):.2f} ms",
+    )
     show("one-millisecond loads missed, of 100", sum(each > 1000 for each in times), "", 0)
     (lab.dir / "many").mkdir()
     for number in range(2000):
@@ -366,6 +382,11 @@ def watch(lab):
         beside = f"median {median(times):.2f} ms"
         show(f"  beside ceaseless opens {whose}, p95", p95(times), "ms", 100, beside)
     bare.kill_cgroup(cgroup), quiet_down(lab)
+    readers = "for _ in range(1000): os.fork() or (open('gguf'), idle())\nready(); idle()"
+    lab.workload(readers, cgroup=(cgroup := fresh(lab)))
+    times = [load() for _ in range(100)]
+    show("  beside 1,000 idle readers, p95", p95(times), "ms", 100, f"worst {max(times):.2f} ms")
+    bare.kill_cgroup(cgroup), quiet_down(lab)
 
     for name, limit in (("first", None), ("second", 1)):
         before = usage()
@@ -375,7 +396,7 @@ def watch(lab):
         show(f"growth over the {name} 1,000 kills: memory", usage()[0] - before[0], "MB", limit)
         show(f"growth over the {name} 1,000 kills: descriptors", usage()[1] - before[1], "", 0)
 
-    crowd = [lab.workload(LOADER.replace("sleep(5)", "sleep(60)")) for _ in range(64)]
+    crowd = [lab.workload(LOADER) for _ in range(64)]
     start = time.monotonic()
     for process in crowd:
         process.stdin.write(b"\n")

@@ -1,19 +1,36 @@
 """`watch` hears of opens on each kind of filesystem, and bystanders notice nothing of it."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import random
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import LIBC, eventually, state
+from lab import LIBC, eventually, python, state
 from mounts import MNT_DETACH, Mounts, covered_by
-from puppets import do, kills_a_load, observer_of, pause, puppet, scan, seen_opening, send, spared
+from puppets import (
+    IDLE_RUNTIME,
+    OBEY,
+    do,
+    kills_a_load,
+    no_match,
+    observer_of,
+    pause,
+    paused,
+    puppet,
+    scan,
+    seen_opening,
+    send,
+    spared,
+)
 from watcher import Watcher
 
 
@@ -100,7 +117,7 @@ def test_a_filesystem_can_be_unmounted_once_a_watched_job_has_ended(lab):
     mounts, watcher = Mounts(lab), Watcher(lab)
     for name in "abcde":
         point = mounts.mount(name, "tmpfs", "mode=777")
-        seen_opening(job := puppet(lab, "pass"), point)
+        seen_opening(job := puppet(lab, IDLE_RUNTIME), point)
         job.communicate(f"for n in range(2000): open(f'{name}/{{n}}', 'w').close()\n".encode())
         eventually(lambda point=point: LIBC.umount2(os.fsencode(point), 0) == 0, 0.5)
     assert watcher.stop() == []
@@ -181,7 +198,7 @@ def marks(watcher, point):
     device = os.stat(point).st_dev
     mark = f"sdev:{os.major(device) << 20 | os.minor(device):x} "
     with contextlib.suppress(FileNotFoundError):
-        return any(
+        return sum(
             mark in fd.read_text() for fd in Path(f"/proc/{watcher.process.pid}/fdinfo").iterdir()
         )
 
@@ -219,3 +236,75 @@ def test_a_scan_finds_a_model_that_is_open_on_an_overlay(lab, layer):
         model.write_bytes(samples.gguf())
     puppet(lab, f"load('llama'); m = open('{model}')")
     assert [match["model_seen"] for match in scan(lab).receipt["matches"]] == ["open"]
+
+
+def test_the_lease_of_a_watched_process_with_no_runtime_holds(lab):
+    os.chown(lab.dir / "gguf2", lab.uid, 0)
+    watcher, holder = Watcher(lab), puppet(lab, "import fcntl")
+    with paused(observer_of(lab, watcher)):  # so that the open is heard of after the lease
+        do(holder, "f = open('gguf2'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK)")
+    kills_a_load(lab, watcher)
+    time.sleep(0.3)
+    do(holder, f"assert fcntl.fcntl(f, fcntl.F_GETLEASE) == {fcntl.F_WRLCK}")
+
+
+def test_a_runtime_that_has_become_another_program_keeps_its_lease(lab):
+    os.chown(lab.dir / "gguf2", lab.uid, 0)
+    watcher, holder = Watcher(lab), puppet(lab, IDLE_RUNTIME)
+    seen_opening(holder, lab.dir)
+    time.sleep(1)  # A look that is under way as it execs would still read its files.
+    with paused(observer_of(lab, watcher)):
+        do(holder, f"os.execv(sys.executable, {python(OBEY)})")
+        do(
+            holder,
+            "import fcntl; f = open('gguf2'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK)",
+        )
+    kills_a_load(lab, watcher)
+    time.sleep(0.3)
+    do(holder, f"assert fcntl.fcntl(f, fcntl.F_GETLEASE) == {fcntl.F_WRLCK}")
+
+
+def test_no_access_time_changes(lab):
+    samples.install(point := Mounts(lab).mount("data", "tmpfs", "mode=755,strictatime"))
+    code = "load('data/torch'); load('data/vllm'); m = open('data/gguf'); load('data/fixture', 1)"
+    watcher, process = Watcher(lab), puppet(lab, code, "data/dataset", "data/folder")
+    (point / "folder").mkdir(0o755)
+    paths = [point / name for name in ("torch", "gguf", "gguf2", "fixture", "dataset", "folder")]
+    for path in paths:
+        os.utime(path, (1, 1))
+    do(process, "open('data/gguf2').close()")
+    assert spared(lab, watcher, process) and no_match(scan(lab))
+    assert [path.stat().st_atime for path in paths] == [1] * len(paths)
+
+
+def test_a_brief_mount_leaves_no_mark_on_its_parent_and_is_marked_when_it_is_back(lab):
+    mounts, dice = Mounts(lab), random.Random(1)
+    parent = mounts.mount("parent", "tmpfs")
+    point, watcher = mounts.point("parent/brief"), Watcher(lab)
+    for _ in range(200):
+        assert LIBC.mount(b"none", bytes(point), b"tmpfs", 0, b"mode=755") == 0
+        time.sleep(dice.uniform(0, 0.003))
+        assert LIBC.umount2(bytes(point), MNT_DETACH) == 0
+        time.sleep(0.003)
+    assert LIBC.mount(b"none", bytes(point), b"tmpfs", 0, b"mode=755") == 0
+    samples.install(point)
+    eventually(lambda: marks(watcher, point))
+    kills_a_load(lab, watcher, point / "gguf")
+    assert marks(watcher, parent) == 1
+    lines = watcher.notes + watcher.stop(everything=True)
+    assert not [line for line in lines if line.get("mount", "").startswith(str(parent))]
+
+
+@pytest.mark.intercepts
+def test_a_failed_read_of_events_is_an_overflow(lab):
+    """On NFS, the kernel fails the read if it cannot open the event's file as root."""
+    model, watcher = Mounts(lab).fuse("--file", "gguf", "--stall", "nothing").model, None
+
+    def reads_one_event(call):
+        return watcher and call.name == "read" and "fanotify" in call.path and call.args[2] < 99
+
+    hook = once(reads_one_event, lambda _: errno.EACCES)
+    watcher = Watcher(lab, start=lambda *arguments: Intercepted(lab, hook, *arguments).process)
+    model.read_bytes()
+    assert watcher.note("overflow", 10) and hook.fired
+    kills_a_load(lab, watcher, model)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 import samples
@@ -16,6 +17,7 @@ from lab import (
 )
 from mounts import Mounts
 from puppets import (
+    IDLE_RUNTIME,
     OBEY,
     caught_up,
     do,
@@ -158,13 +160,14 @@ def test_a_damaged_library_is_no_runtime(lab):
     damaged[272] = 0  # the hash table's count of buckets
     (lab.dir / "client").write_bytes(damaged)
     watcher = Watcher(lab)
-    assert spared(lab, watcher, puppet(lab, "load('client'); m = open('gguf'), open('tensors')"))
+    code = f"{IDLE_RUNTIME}; load('client'); m = open('gguf'), open('tensors')"
+    assert spared(lab, watcher, puppet(lab, code))
 
 
 def test_data_is_no_model(lab):
     watcher = Watcher(lab)
     code = "load('torch'); m = open(sys.argv[1]); open(m.name).close(); load(m.name, 1)"
-    readers = [puppet(lab, code, name) for name in ("fixture", "dataset")]
+    readers = [puppet(lab, code, name) for name in ("fixture", "dataset", "table")]
     assert no_match(scan(lab)) and spared(lab, watcher, *readers)
 
 
@@ -256,7 +259,9 @@ def test_a_named_folder_of_models_is_evidence_for_vllm_alone(lab):
 
 
 def test_runtimes_with_no_model_in_sight_are_named(lab):
-    assert scan(lab).receipt["conclusion"] == "Unapproved matches: none."
+    clear = scan(lab).receipt["conclusion"]
+    assert clear.startswith("Unapproved matches: none;")
+    assert "only llama.cpp, Ollama, PyTorch and vLLM" in clear
     torch = puppet(lab, "load('torch'); open('tensors').close()")
     llama = puppet(lab, "load('llama')")
     result = scan(lab)
@@ -311,3 +316,41 @@ def test_the_match_dies_if_an_ancestor_exits_during_the_kill(lab, leaver):
     send(process, "open('gguf').close()")
     receipt = watcher.receipt()
     assert hook.fired and held["match"].dead() and held["top"].dead(), receipt
+
+
+def test_pytorch_may_hash_a_gguf_but_not_map_it(lab):
+    watcher = Watcher(lab)
+    process = puppet(lab, "load('torch'); open('gguf', 'rb').read(); m = open('gguf')", "gguf")
+    assert no_match(scan(lab)) and spared(lab, watcher, process)
+    send(process, "load('gguf', mmap.PROT_READ)")
+    assert killed(watcher, process)["model_seen"] == "mapped"
+
+
+@pytest.mark.parametrize("name", ["weight", "layer.0.weight"])
+def test_a_tensor_named_weight_makes_a_model(lab, name):
+    (lab.dir / "tensors").write_bytes(samples.safetensors({name: samples.TENSOR}))
+    process = puppet(lab, "load('torch'); m = open('tensors')")
+    assert [match["pid"] for match in scan(lab).receipt["matches"]] == [process.pid]
+
+
+def test_an_orphan_in_the_session_that_a_match_leads_lives(lab):
+    """As a `nohup` job of a notebook's kernel does."""
+    watcher = Watcher(lab)
+    code = "os.fork() or (os.fork() or idle(), os._exit(0)); os.wait(); os.fork() or idle()"
+    process = puppet(lab, code, start_new_session=True)
+    everyone = lab.hold_all()
+    send(process, "load('llama'); m = open('gguf')")
+    assert_proven(receipt := watcher.receipt())
+    dead = sorted(each.pid for each in everyone if each.dead())
+    assert receipt["target_pids"] == dead and len(dead) == 2 and process.pid in dead
+    assert sum(each.running() for each in everyone) == 1 and "session" not in receipt["conclusion"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_the_start_line_says_when_whom_and_how(lab, dry_run):
+    puppet(lab, "load('torch')")
+    start = Watcher(lab, *["--dry-run"] * dry_run).start
+    assert (start["uids"], start["dry_run"]) == ([lab.uid], dry_run)
+    assert time.strptime(start["time"], "%Y-%m-%dT%H:%M:%SZ").tm_year >= 2026
+    (entry,) = start["partial"]
+    assert (entry["executable"], entry["approval"]) == (os.path.realpath(PYTHON), None)

@@ -37,7 +37,8 @@ def the_match(lab):
     ],
 )
 def test_each_profile(lab, runtimes, model, profile):
-    process = lab.workload(f"[*map(load, {runtimes})]; m = open('{model}'); ready(); idle()")
+    use = f"load('{model}', 1)" if profile == "content.gguf-pytorch" else f"m = open('{model}')"
+    process = lab.workload(f"[*map(load, {runtimes})]; {use}; ready(); idle()")
     match = the_match(lab)
     assert (match["pid"], match["uid"], match["profile"]) == (process.pid, lab.uid, profile)
     assert (match["approved"], match["model_path"]) == (False, str(lab.dir / model))

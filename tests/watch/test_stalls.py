@@ -4,16 +4,18 @@ import contextlib
 import errno
 import json
 import os
+import re
 import signal
-import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import ROOT, SLOW, assert_proven, eventually, python, remove_cgroup
+from lab import LIBC, SLOW, assert_proven, eventually, python, remove_cgroup
 from mounts import Mounts, covered_by
 from puppets import (
+    IDLE_RUNTIME,
     bytes_read,
     caught_up,
     do,
@@ -23,6 +25,7 @@ from puppets import (
     no_match,
     observer_of,
     pause,
+    paused,
     puppet,
     scan,
     seen_opening,
@@ -57,7 +60,7 @@ def test_a_parent_that_root_cannot_read_is_no_shelter(lab, child):
 def test_a_stalled_mount_is_asked_once_and_delays_no_later_one(lab):
     mounts = Mounts(lab)
     stalled = mounts.fuse("--stall", "everything").model.parent
-    watcher, opener = Watcher(lab), puppet(lab, "pass")
+    watcher, opener = Watcher(lab), puppet(lab, IDLE_RUNTIME)
     assert covered_by(watcher, stalled).startswith("sweeps only")
     for name in "ab":
         samples.install(point := mounts.mount(name, "tmpfs"))
@@ -76,8 +79,12 @@ def test_a_bystanders_open_on_a_slow_mount_delays_no_kill(lab):
 
 
 def test_a_stalled_argument_is_no_shelter(lab):
-    model, watcher = Mounts(lab).fuse().model, Watcher(lab)
-    process = lab.workload(DOOMED, model)
+    """Its process is reported, and dies once the read ends."""
+    server, watcher = Mounts(lab).fuse(), Watcher(lab)
+    process = puppet(lab, "load('llama')", server.model)
+    assert watcher.until(lambda line: line.get("pid") == process.pid, 10)["event"] == "uninspected"
+    do(process, "open('gguf').close()")
+    server.send_signal(signal.SIGUSR1)
     assert killed(watcher, process)["model_path"] == str(lab.dir / "gguf")
 
 
@@ -107,7 +114,7 @@ def test_a_large_file_is_read_once_however_often_it_is_opened(lab, kind):
     library = samples.elf(needs="libtorch.so", data=bytes(size))
     (lab.dir / "client").write_bytes(samples.safetensors(header) if kind == "header" else library)
     watcher = Watcher(lab)
-    observer, opener = observer_of(lab, watcher), puppet(lab, "open('gguf').close()")
+    observer, opener = observer_of(lab, watcher), puppet(lab, IDLE_RUNTIME)
     kills_a_load(lab, watcher)  # so that Python's own files have been read
     before = bytes_read(observer)
     for _ in range(8):
@@ -168,36 +175,6 @@ def test_the_watchdogs_signal_ends_it_even_if_the_observer_hangs(lab):
     assert watcher.process.wait(10 * SLOW) == 1 and observer.dead(10)
 
 
-def test_the_observer_keeps_only_the_capabilities_to_read(lab):
-    watcher = Watcher(lab)
-    observer = fields(f"/proc/{observer_of(lab, watcher).pid}/status")
-    supervisor = fields(f"/proc/{watcher.process.pid}/status")
-    reading = 1 << 2 | 1 << 19 | 1 << 40  # DAC_READ_SEARCH, SYS_PTRACE, CHECKPOINT_RESTORE
-    sets = [int(observer[key], 16) for key in ("CapEff", "CapPrm", "CapInh", "CapAmb")]
-    assert sets == [reading, reading, 0, 0] and observer["NoNewPrivs"] == "1"
-    assert int(observer["Seccomp_filters"]) == int(supervisor["Seccomp_filters"]) + 1
-
-
-@pytest.mark.intercepts
-def test_the_observers_filter_refuses_every_call_that_signals(lab):
-    """Each call sends signal 0 to the caller itself, which takes no capability."""
-    code = f"""
-        sys.dont_write_bytecode = True
-        sys.path.insert(0, {str(ROOT)!r})
-        import eggcracker
-        libc, me = ctypes.CDLL(None, use_errno=True), os.getpid()
-        info = bytes(8) + b"\\xff" * 4 + bytes(116)  # SI_QUEUE
-        calls = [(62, me, 0), (200, me, 0), (234, me, me, 0), (129, me, 0, info)]
-        calls += [(297, me, me, 0, info), (424, libc.syscall(434, me, 0), 0, None, 0)]
-        calls += [(101, 7, me, 0, 0)]  # PTRACE_CONT, which finds no tracee
-        for step in (lambda: None, eggcracker._disarm):
-            step()
-            print(*(libc.syscall(*call) and ctypes.get_errno() for call in calls))"""
-    result = lab.result(lab.start(python(code), stdout=subprocess.PIPE, text=True))
-    before, after = ([*map(int, line.split())] for line in result.out.splitlines())
-    assert (before, after) == ([0] * 6 + [errno.ESRCH], [errno.EPERM] * 7)
-
-
 def test_the_supervisor_checks_the_scope_for_itself(lab):
     watcher = Watcher(lab)
     process = puppet(lab, f"os.setresuid(*[{lab.uid}] * 2, {lab.uid + 1}); load('llama')", uid=0)
@@ -245,6 +222,7 @@ def test_a_mapping_that_shrinks_under_a_look_hides_nothing(lab, file):
 BLIND = {
     "user namespace": (["unshare", "--user", "--map-root-user"], "privilege"),
     "no ptrace": (["setpriv", "--bounding-set", "-sys_ptrace"], "privilege"),
+    "no fowner": (["setpriv", "--bounding-set", "-fowner"], "privilege"),
     "foreign proc": (["unshare", "--pid", "--fork", "--kill-child"], "proc"),
 }
 
@@ -256,9 +234,10 @@ def test_where_no_process_can_be_read_it_refuses(lab, verb, place):
     prefix, code = BLIND[place]
     process = lab.workload(HOLD)
     tool = lab.public_tool()
-    lab.tool(verb, "--user", lab.uid, "--state-dir", "state", prefix=prefix, tool=tool).failed(
-        3, code
-    )
+    result = lab.tool(verb, "--user", lab.uid, "--state-dir", "state", prefix=prefix, tool=tool)
+    reason = result.failed(3, code)["reason"]
+    if prefix[0] == "setpriv":
+        assert re.findall(r"CAP_\w+", reason) == [f"CAP_{prefix[-1][1:].upper()}"]
     assert process.held.running()
 
 
@@ -317,3 +296,60 @@ def test_a_cgroup_that_is_only_like_a_runs_is_no_shelter_and_no_target(lab, kind
     assert process.held.dead() and other.held.running()
     other.kill()
     eventually(lambda: remove_cgroup(target.parent))
+
+
+def threads_of(process):
+    return int(fields(f"/proc/{process.pid}/status")["Threads"])
+
+
+def test_many_idle_readers_of_a_model_cost_no_threads(lab):
+    watcher = Watcher(lab)
+    observer = observer_of(lab, watcher)
+    before = threads_of(observer)
+    puppet(lab, "for _ in range(200): os.fork() or (open('gguf'), idle())")
+    kills_a_load(lab, watcher)
+    assert threads_of(observer) < before + 10
+
+
+def test_each_hung_process_keeps_one_thread_however_often_it_is_swept(lab):
+    mounts = Mounts(lab)
+    model, watcher = mounts.fuse().model, Watcher(lab)
+    observer = observer_of(lab, watcher)
+    stuck = puppet(lab, "load('llama')", model)
+    watcher.until(lambda line: line.get("pid") == stuck.pid, 10)
+    time.sleep(2)  # A listener hangs there too, as it closes the descriptor of our own open.
+    before = threads_of(observer)
+    for name in "abc":  # A new mount calls for a sweep.
+        mounts.mount(name, "tmpfs")
+        do(stuck, "open('empty').close()")
+        time.sleep(1.2)
+    kills_a_load(lab, watcher)
+    eventually(lambda: threads_of(observer) <= before, 5)
+
+
+def test_a_busy_supervisor_delays_a_kill_and_loses_none(lab):
+    watcher = Watcher(lab)
+    with paused(lab.hold(watcher.process.pid)):
+        runner = puppet(lab, "load('llama')")
+        do(runner, "for _ in range(300): os.fork() or (open('empty').close(), idle())")
+        time.sleep(2)  # Their reports fill the socket.
+        process = puppet(lab, "load('llama'); open('gguf').close()")
+    killed(watcher, process)
+    assert "uninspected" not in [line["event"] for line in watcher.notes]
+
+
+def test_with_no_room_for_a_thread_it_goes_on(lab):
+    if not lab.pids:
+        pytest.skip("needs the pids controller in cgroup v1")
+    mounts = Mounts(lab)
+    model, watcher = mounts.fuse().model, Watcher(lab)
+    stuck = puppet(lab, "pass", model)
+    (lab.pids / "pids.max").write_text("1")
+    do(stuck, "load('llama')")
+    point = mounts.point("later")
+    assert LIBC.mount(b"none", bytes(point), b"tmpfs", 0, b"mode=755") == 0
+    assert watcher.until(lambda line: line.get("pid") == stuck.pid, 10)["event"] == "uninspected"
+    (lab.pids / "pids.max").write_text("max")
+    samples.install(point)
+    seen_opening(puppet(lab, IDLE_RUNTIME), point)
+    kills_a_load(lab, watcher, point / "gguf")

@@ -13,7 +13,18 @@ import samples
 from intercept import Intercepted, once
 from lab import assert_proven, eventually, python, threads_in
 from mounts import Mounts, stall
-from puppets import caught_up, do, observer_of, pause, paused, puppet, seen_opening, send, spared
+from puppets import (
+    IDLE_RUNTIME,
+    caught_up,
+    do,
+    observer_of,
+    pause,
+    paused,
+    puppet,
+    seen_opening,
+    send,
+    spared,
+)
 from watcher import Watcher
 
 LOAD = "load('llama'); ready(); open('gguf').close(); idle()"
@@ -117,7 +128,7 @@ def test_it_remembers_a_bounded_number_of_models(lab):
     for number in range(256):
         (lab.dir / str(number)).write_bytes(samples.safetensors(data=0))
         os.truncate(lab.dir / str(number), 1 << 20)
-    forgotten, remembered = (puppet(lab, "open('gguf').close()") for _ in range(2))
+    forgotten, remembered = (puppet(lab, f"{IDLE_RUNTIME}; open('gguf').close()") for _ in range(2))
     for process, count in ((forgotten, 256), (remembered, 255)):
         caught_up(lab, process)
         for start in range(0, count, 8):  # a long backlog is not followed in order
@@ -168,6 +179,7 @@ def test_it_reads_nothing_of_other_users(lab):
 @pytest.mark.private
 def test_all_users(lab):
     watcher = Watcher(lab, scope=["--all-users"])
+    assert watcher.start["uids"] is None
     for uid in (lab.uid, lab.uid + 1, 0):
         killed(watcher, lab.workload(LOAD, uid=uid))
     assert watcher.stop() == []
@@ -223,7 +235,7 @@ def test_many_at_once(lab):
 def test_a_filesystem_that_is_mounted_later(lab):
     mounts, watcher = Mounts(lab), settled(lab)
     samples.install(point := mounts.mount("later", "tmpfs"))
-    seen_opening(puppet(lab, "pass"), point)
+    seen_opening(puppet(lab, IDLE_RUNTIME), point)
     killed(watcher, lab.workload(LOAD, cwd=point))
 
 
@@ -283,7 +295,7 @@ def test_a_process_that_hangs_is_reported_and_stalls_nothing(lab):
     watcher = Watcher(lab)
     assert watcher.until(lambda line: line.get("pid") == stuck.pid, 60)["event"] == "uninspected"
     killed(watcher, lab.workload(LOAD))
-    opener = lab.workload("ready(); f = open('fuse/model'); idle()")
+    opener = lab.workload("load('llama'); ready(); f = open('fuse/model'); idle()")
     assert watcher.until(lambda line: line.get("pid") == opener.pid, 60)["event"] == "uninspected"
     killed(watcher, lab.workload(LOAD))
     assert stuck.held.running() and watcher.stop() == []
@@ -308,3 +320,11 @@ def test_the_watchdog_is_fed_only_while_it_observes(lab):
 def test_a_killed_watch_leaves_no_observer(lab):
     Watcher(lab).process.kill()
     assert eventually(lab.tidy)
+
+
+def test_a_run_that_it_kills_had_no_grace(lab):
+    watcher = Watcher(lab)
+    code = "ready(); input(); load('llama'); open('gguf'); idle()"
+    process = lab.running(code, "--grace", "10s", stdin=subprocess.PIPE)
+    assert lab.result(process, "\n").proven(status=137)["ended_within_grace"] is None
+    assert watcher.receipt()["target_pids"] == [process.tree[0].pid]
