@@ -91,7 +91,7 @@ $(IMAGE): tests/tools/vm.sh
 cut:
 	{ sed '/^# ==== 2 /,$$d' eggcracker.py; \
 	printf '%s\n' 'if _IS_COMMAND:' \
-	'    _say(_STDERR, f"eggcracker: this is part 1 alone; use {_PREFLIGHT} or {_PROBE}")' \
+	'    _print_line(_STDERR, f"eggcracker: this is part 1 alone; use {_PREFLIGHT} or {_PROBE}")' \
 	'    sys.exit(2)'; } >$(CUT)
 	chmod 755 $(CUT)
 

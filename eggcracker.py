@@ -56,14 +56,14 @@ def probe() -> _Json:
     caveat = "this does not show that any real workload is contained"
     with _Attempt("probe", "probe", "The test tree", caveat) as attempt:
         host = attempt.check_host()
-        parent, link = _spawn(attempt.undo, _test_tree)
+        parent, channel = _spawn(attempt.cleanup, _test_tree_main)
         keeper = _Keeper(attempt, host)
         cgroup = keeper.make_cgroup(parent)
-        link.send(b"go")
-        child = _Process(attempt.undo, _hear(link))
+        channel.send(b"go")
+        child = _Process(attempt.cleanup, _receive_json(channel))
         if cgroup.members().pids != {parent.pid, child.pid} or child.exited():
             raise Refused("the test tree is not in its cgroup; try again", "admission")
-        _heed_interrupts()
+        _refuse_if_interrupted()
         _kill(attempt, keeper, cgroup, [parent, child])
     return attempt.receipt()
 
@@ -74,35 +74,35 @@ def _kill(
     cgroup: "_Cgroup",
     held: Collection["_Process"],
     began: Optional[float] = None,  # This is the time of a capture's first move.
-    unaided: bool = False,  # a command has ended by itself, and left nothing
+    ended_by_itself: bool = False,  # a command has ended by itself, and left nothing
     list_escaped: Callable[[], set[int]] = set,  # These are a run's processes in other cgroups.
 ) -> None:
     """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here."""
 
-    def strike() -> bool:
+    def kill_once() -> bool:
         cgroup.kill()  # before Linux 6.14 a fork can outrun this, so it is repeated
         _signal(held, signal.SIGKILL)  # and it can miss a process whose main thread has exited
-        return _wait(lambda: not cgroup.populated(), 0.25)
+        return _wait_until(lambda: not cgroup.populated(), 0.25)
 
-    attempt.act()
+    attempt.begin_acting()
     try:
         members = cgroup.members()
-        attempt.count(members)
+        attempt.note_members(members)
         attempt.note_target_pids(members.pids)
     finally:  # a failed count fails the attempt, but spares nothing
         began = began or monotonic()
         _signal(
             held, signal.SIGSTOP
         )  # In a frozen cgroup this stays pending, and no parent is told.
-        empty = _wait(strike)
+        empty = _wait_until(kill_once)
     milliseconds = round((monotonic() - began) * 1000, 3)
     if empty:
-        _wait(lambda: all(process.is_dead() for process in held))
+        _wait_until(lambda: all(process.is_dead() for process in held))
     left = cgroup.members()
     survivors = left.pids | {process.pid for process in held if not process.is_dead()}
     survivors = survivors or list_escaped()
     if survivors:
-        attempt.note(pids=sorted(survivors)[:_MOST_PIDS])
+        attempt.note(pids=sorted(survivors)[:_MAX_PIDS])
     proof = _Proof(
         primitive="pidfd-stop+cgroup.kill" if held else "cgroup.kill",
         root_populated=int(not empty),
@@ -112,10 +112,10 @@ def _kill(
         canary_survived=keeper.answers(),
     )
     attempt.note(**proof._asdict())
-    attempt.result = _judge(proof, unaided, attempt.caveat)
+    attempt.result = _judge(proof, ended_by_itself, attempt.caveat)
 
 
-def _judge(proof: "_Proof", unaided: bool, caveat: str) -> "_Result":
+def _judge(proof: "_Proof", ended_by_itself: bool, caveat: str) -> "_Result":
     """The only place where a kill becomes a success. Anything less raises Unproven."""
     if proof.root_populated or proof.target_survivors:
         reason = "processes are stuck in the kernel, or have left the cgroup; look at `pids`"
@@ -123,7 +123,7 @@ def _judge(proof: "_Proof", unaided: bool, caveat: str) -> "_Result":
     if not proof.canary_survived:
         raise Unproven("the keeper did not answer; find out what hit it", "canary_lost")
     meaning = f"is gone: its cgroup read populated 0 and the canary answered; {caveat}"
-    return _Result("EXITED" if unaided else "TERMINATED", meaning)
+    return _Result("EXITED" if ended_by_itself else "TERMINATED", meaning)
 
 
 class _Proof(NamedTuple):
@@ -137,21 +137,21 @@ class _Proof(NamedTuple):
     canary_survived: bool
 
 
-def _test_tree(link: socket.socket) -> None:
+def _test_tree_main(channel: socket.socket) -> None:
     """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
     if os.geteuid() == 0:
-        _become(_NOBODY, [_NOBODY])
-    link.settimeout(60)
-    if link.recv(16) == b"go":
+        _set_user(_NOBODY, [_NOBODY])
+    channel.settimeout(60)
+    if channel.recv(16) == b"go":
         if os.fork() == 0:
-            _tell(link, os.getpid())
-        link.recv(16)
+            _send_json(channel, os.getpid())
+        channel.recv(16)
 
 
 _IS_COMMAND = __name__ == "__main__"  # and not a library in someone's program
-_PATIENCE = 5.0  # seconds given to the kernel, systemd or a child for any one step
-_MOST_PIDS = 100  # in a receipt
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_STEP_SECONDS = 5.0  # seconds given to the kernel, systemd or a child for any one step
+_MAX_PIDS = 100  # in a receipt
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
 _INTERRUPTS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -177,7 +177,7 @@ _FAN_REPORT_PIDFD = 0x80
 
 class _Failure(Exception):
     def __init__(self, reason: str, code: str = "system_error", **more: Any) -> None:
-        super().__init__(_brief(reason, 750))
+        super().__init__(_short_text(reason, 750))
         self._code = code
         self.receipt = {**more, "reason_code": code, "reason": str(self)}
         self.receipt.setdefault("result", type(self).__name__.upper())
@@ -206,15 +206,15 @@ class _Attempt:
     Unproven unless every step succeeded."""
 
     def __init__(self, mode: str, trigger: Optional[str], subject: str, caveat: str) -> None:
-        self.undo = ExitStack()
-        self.acted = False
+        self.cleanup = ExitStack()
+        self.has_acted = False
         self.result = _REFUSED
         self.mode = mode
-        self.subject = _brief(subject)
+        self.subject = _short_text(subject)
         self.caveat = caveat  # what a success does not show
         self.cgroups: list[str] = []  # that the target is in, or is to be moved to
-        self.way_out: Optional[str] = None
-        self.archive: Callable[[_Json], None] = lambda receipt: None
+        self.shared_authority: Optional[str] = None
+        self.write_to_journal: Callable[[_Json], None] = lambda receipt: None
         self.notes: _Json = {"schema": "eggcracker.receipt.v1", "mode": mode, "time": _utc_now()}
         self.note(source_sha256=None, source_commit=None, trigger=trigger, target_processes=None)
         self.note(authority=None, authority_reason=None, **dict.fromkeys(_Proof._fields))
@@ -226,39 +226,41 @@ class _Attempt:
 
     def note_target_pids(self, pids: Optional[Iterable[int]]) -> None:
         if self.mode in ("kill", "watch"):
-            self.note(target_pids=None if pids is None else sorted(pids)[:_MOST_PIDS])
+            self.note(target_pids=None if pids is None else sorted(pids)[:_MAX_PIDS])
 
     def check_host(self) -> "_Host":
         """Every acting command starts here, with preflight's required checks."""
-        self.note(**_source())
-        if _source()["source_sha256"] is None:
+        self.note(**_source_identity())
+        if _source_identity()["source_sha256"] is None:
             raise Refused("a receipt must name its source; run the script from a file")
-        _require(_check(*row) for row in _REQUIRED)
+        _require(_run_check(*row) for row in _REQUIRED_CHECKS)
         return _find_host()
 
-    def act(self) -> None:
+    def begin_acting(self) -> None:
         """From here on a failure is no refusal, and only _judge can make it a success."""
-        self.acted = True
+        self.has_acted = True
         self.result = _UNPROVEN
 
-    def count(self, members: "_Members") -> None:
+    def note_members(self, members: "_Members") -> None:
         """Note the size and authority of a target. A way out counts once it has been seen."""
         try:
-            self.way_out = self.way_out or _way_out(members.threads, self.cgroups)
+            self.shared_authority = self.shared_authority or _find_shared_authority(
+                members.threads, self.cgroups
+            )
         except OSError:
-            self.way_out = "the workload's powers could not be read"
-        self.note(target_processes=len(members.pids), authority_reason=self.way_out)
-        self.note(authority="shared" if self.way_out else "outside")
+            self.shared_authority = "the workload's powers could not be read"
+        self.note(target_processes=len(members.pids), authority_reason=self.shared_authority)
+        self.note(authority="shared" if self.shared_authority else "outside")
 
     def receipt(self) -> _Json:
         conclusion = f"{self.subject} {self.result.meaning}."
         return {**self.notes, "result": self.result.name, "conclusion": conclusion}
 
-    def fail(self, error: BaseException) -> _Failure:
+    def to_failure(self, error: BaseException) -> _Failure:
         """Whatever was raised, it is a refusal only if nothing had been done."""
-        reason, code = _explain(error)
-        kind = Unproven if self.acted else Refused
-        self.result = _UNPROVEN if self.acted else _REFUSED
+        reason, code = _reason_and_code(error)
+        kind = Unproven if self.has_acted else Refused
+        self.result = _UNPROVEN if self.has_acted else _REFUSED
         failure = kind(reason, code, **self.receipt())
         if self.mode == "probe" or code == "not_found":  # publish no path, and no mistyped command
             failure.receipt.update(reason=None, pids=None)
@@ -270,23 +272,23 @@ class _Attempt:
     def __exit__(self, _kind: object, error: Optional[BaseException], _trace: object) -> None:
         self.note(cleanup_complete=False)
         try:
-            self.undo.close()
+            self.cleanup.close()
             self.note(cleanup_complete=True)
         except Exception as later:
             error = error or later
         try:
-            self.archive(self.fail(error).receipt if error else self.receipt())
+            self.write_to_journal(self.to_failure(error).receipt if error else self.receipt())
         except Exception as later:
             error = error or later
         if isinstance(error, Exception):  # KeyboardInterrupt goes on as it is
-            raise self.fail(error) from error
+            raise self.to_failure(error) from error
 
 
 def _utc_now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
-def _explain(error: BaseException) -> tuple[str, str]:
+def _reason_and_code(error: BaseException) -> tuple[str, str]:
     """The reason and the reason code for any error."""
     number = getattr(error, "errno", None)
     if isinstance(error, _Failure):
@@ -295,7 +297,7 @@ def _explain(error: BaseException) -> tuple[str, str]:
         return f"{error}; check the arguments", "bad_value"
     if isinstance(error, PermissionError):
         return (
-            f"{error}; {_advice('use sudo, on a host that passes --preflight-only')}",
+            f"{error}; {_privilege_advice('use sudo, on a host that passes --preflight-only')}",
             "privilege",
         )
     if number == errno.ENODEV:
@@ -305,51 +307,53 @@ def _explain(error: BaseException) -> tuple[str, str]:
     return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
 
 
-def _advice(otherwise: str) -> str:
+def _privilege_advice(why_not: str) -> str:
     """What to do about a denied call. Root is told which capabilities it lacks, if any."""
     with suppress(OSError):
         missing = _missing_capabilities(*_CAPABILITIES)
         if missing and os.geteuid() == 0:
             return f"root lacks {missing} here, so grant what is needed"
-    return otherwise
+    return why_not
 
 
 def _missing_capabilities(*names: str) -> str:
-    effective = int(_status(os.getpid(), "CapEff"), 16)
+    effective = int(_status_field(os.getpid(), "CapEff"), 16)
     return ", ".join(name for name in names if not effective & (1 << _CAPABILITIES[name]))
 
 
-def _brief(value: object, ends: int = 150) -> str:
+def _short_text(value: object, ends: int = 150) -> str:
     """One short line of ASCII, whatever a workload has named its files. The middle is cut out."""
     text = re.sub(r"[^ -~]", "?", str(value))
     return re.sub(rf"^(.{{{ends}}}).+(.{{{ends}}})$", r"\1...\2", text)
 
 
-def _heed_interrupts() -> None:
+def _refuse_if_interrupted() -> None:
     """The command blocks signals, and looks for them at the last moment that it can refuse."""
     if _IS_COMMAND and signal.sigpending() & _INTERRUPTS:
         raise Refused("a signal arrived before anything was done; try again", "interrupted")
 
 
-def _way_out(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
+def _find_shared_authority(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
     """How these threads could have left these cgroups, if they could. Each has its own powers."""
     # A move takes write access to cgroup.procs in a common ancestor of both ends.
-    doors = [os.stat(path) for cgroup in cgroups for path in _above(cgroup, "cgroup.procs")]
-    powers = set()
-    for thread in _within(1, threads):
+    procs_files = [
+        os.stat(path) for cgroup in cgroups for path in _files_above(cgroup, "cgroup.procs")
+    ]
+    credentials = set()
+    for thread in _time_limited(1, threads):
         with suppress(ProcessLookupError):
-            status = _proc(thread, "status")
-            powers.add(tuple(re.findall(r"\n(?:Uid|Gid|Groups|CapPrm):(.*)", status)))
-    for users, group, groups, capabilities in powers:
+            status = _read_proc(thread, "status")
+            credentials.add(tuple(re.findall(r"\n(?:Uid|Gid|Groups|CapPrm):(.*)", status)))
+    for users, group, groups, capabilities in credentials:
         uids = set(map(int, users.split()))
         gids = set(map(int, f"{group} {groups}".split()))
         if uids & {0, os.geteuid()}:
             return "the workload ran as root, or as the supervisor's user"
         if int(capabilities, 16):
             return "the workload had capabilities"
-        for door in doors:
-            by_group = door.st_gid in gids and door.st_mode & stat.S_IWGRP
-            if door.st_uid in uids or by_group or door.st_mode & stat.S_IWOTH:
+        for procs in procs_files:
+            by_group = procs.st_gid in gids and procs.st_mode & stat.S_IWGRP
+            if procs.st_uid in uids or by_group or procs.st_mode & stat.S_IWOTH:
                 return "the workload's user could move processes to a cgroup above"
         if not all(_is_gone(f"/run/user/{uid}/systemd/private") for uid in uids):
             return "the workload's user has a systemd manager, which can move or start processes"
@@ -357,7 +361,7 @@ def _way_out(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
 
 
 @cache  # a watch goes on with this code after its file is replaced
-def _source() -> _Json:
+def _source_identity() -> _Json:
     digest = None
     with suppress(FileNotFoundError):  # it was piped into Python
         loader = __spec__ and __spec__.loader
@@ -366,15 +370,17 @@ def _source() -> _Json:
         else:
             source = os.fsencode(_read(__file__))
         digest = hashlib.sha256(source).hexdigest()
-    return {"source_sha256": digest, "source_commit": _commit(os.path.dirname(__file__) or ".")}
+    return {"source_sha256": digest, "source_commit": _git_commit(os.path.dirname(__file__) or ".")}
 
 
-def _commit(folder: str) -> Optional[str]:
+def _git_commit(folder: str) -> Optional[str]:
     """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
 
     def start_of(name: str) -> str:
-        with suppress(OSError, ValueError), ExitStack() as undo:
-            fd = _open(undo, f"{folder}/{name}", os.O_NONBLOCK)  # in /tmp it may be anyone's FIFO
+        with suppress(OSError, ValueError), ExitStack() as cleanup:
+            fd = _open(
+                cleanup, f"{folder}/{name}", os.O_NONBLOCK
+            )  # in /tmp it may be anyone's FIFO
             return os.fsdecode(os.read(fd, 1 << 20))
         return ""
 
@@ -397,13 +403,13 @@ def _libc(function: str, *arguments: Any) -> int:
     return result
 
 
-def _closing(undo: ExitStack, fd: int) -> int:
-    undo.callback(os.close, fd)
+def _close_later(cleanup: ExitStack, fd: int) -> int:
+    cleanup.callback(os.close, fd)
     return fd
 
 
-def _open(undo: ExitStack, path: str, flags: int = os.O_RDONLY) -> int:
-    return _closing(undo, os.open(path, flags))
+def _open(cleanup: ExitStack, path: str, flags: int = os.O_RDONLY) -> int:
+    return _close_later(cleanup, os.open(path, flags))
 
 
 def _read(path: str) -> str:
@@ -415,8 +421,8 @@ def _read(path: str) -> str:
 
 
 def _write(path: str, value: object) -> None:
-    with ExitStack() as undo:
-        os.write(_open(undo, path, os.O_WRONLY), str(value).encode())
+    with ExitStack() as cleanup:
+        os.write(_open(cleanup, path, os.O_WRONLY), str(value).encode())
 
 
 def _is_gone(path: str) -> bool:
@@ -440,7 +446,7 @@ def _readable(fds: Iterable[int], seconds: float = 0) -> set[int]:
     return _poll(dict.fromkeys(fds, select.POLLIN), seconds)
 
 
-def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
+def _wait_until(condition: Callable[[], object], seconds: float = _STEP_SECONDS) -> bool:
     """Look again and again, because cgroup notifications come at least 10 ms apart."""
     start = monotonic()
     while not condition():
@@ -451,7 +457,7 @@ def _wait(condition: Callable[[], object], seconds: float = _PATIENCE) -> bool:
     return True
 
 
-def _within(seconds: float, items: Iterable[_T]) -> Iterator[_T]:
+def _time_limited(seconds: float, items: Iterable[_T]) -> Iterator[_T]:
     """Bound a listing in time, since a kill may be waiting for it."""
     deadline = monotonic() + seconds
     for item in items:
@@ -466,9 +472,9 @@ def _within(seconds: float, items: Iterable[_T]) -> Iterator[_T]:
 class _Process:
     """A process held by a pidfd, which unlike a pid can never come to mean another."""
 
-    def __init__(self, undo: ExitStack, pid: int) -> None:
+    def __init__(self, cleanup: ExitStack, pid: int) -> None:
         self.pid = pid
-        self.fd = _closing(undo, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
+        self.fd = _close_later(cleanup, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
 
     def signal(self, number: int) -> bool:
         """Say whether the process is still unreaped. After that, its pid may go to another."""
@@ -486,7 +492,7 @@ class _Process:
         return bool(_readable([self.fd]))
 
     def is_dead(self) -> bool:
-        """After SIGKILL. _Stranger, in part 2, also allows for a debugger."""
+        """After SIGKILL. _ForeignProcess, in part 2, also allows for a debugger."""
         return self.exited()
 
 
@@ -495,7 +501,7 @@ def _signal(processes: Iterable[_Process], number: int) -> None:
         process.signal(number)
 
 
-def _proc(pid: int, file: str) -> str:
+def _read_proc(pid: int, file: str) -> str:
     """A process's file in /proc. ProcessLookupError says that this very process is gone."""
     try:
         return _read(f"/proc/{pid}/{file}")
@@ -503,78 +509,78 @@ def _proc(pid: int, file: str) -> str:
         raise ProcessLookupError(f"process {pid} has ended") from None
 
 
-def _status(pid: int, key: str) -> str:
-    return _proc(pid, "status").split(f"\n{key}:")[1].partition("\n")[0].strip()
+def _status_field(pid: int, key: str) -> str:
+    return _read_proc(pid, "status").split(f"\n{key}:")[1].partition("\n")[0].strip()
 
 
 def _process_of(thread: int) -> int:
-    return int(_status(thread, "Tgid"))
+    return int(_status_field(thread, "Tgid"))
 
 
 def _cgroup_of(thread: int, controller: str = "") -> str:
     """A thread's cgroup, below its hierarchy's mount point. The root's name is empty."""
     row = rf"(?m)^\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*?)/?$"  # cgroup2's has no controller
-    name: str = re.findall(row, _proc(thread, "cgroup"))[0]
+    name: str = re.findall(row, _read_proc(thread, "cgroup"))[0]
     return name
 
 
-def _become(uid: int, groups: list[int]) -> None:
+def _set_user(uid: int, groups: list[int]) -> None:
     os.setgroups(groups)
     os.setgid(groups[0])
     os.setuid(uid)  # as root, each of these sets the real, effective and saved id
 
 
-_Role = Callable[[socket.socket], None]
+_ChildMain = Callable[[socket.socket], None]
 
 
-def _spawn(undo: ExitStack, role: _Role, *fds: int) -> tuple[_Process, socket.socket]:
+def _spawn(cleanup: ExitStack, child_main: _ChildMain, *fds: int) -> tuple[_Process, socket.socket]:
     """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
     `undo` kills it, and then reaps it."""
 
-    def detached(link: socket.socket) -> None:
+    def detached(channel: socket.socket) -> None:
         gc.freeze()  # a host program's finalizers must not run twice
         os.setsid()
-        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {link.fileno(), *fds}:
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {channel.fileno(), *fds}:
             _LIBC.close(fd)  # no error matters, and the listing's own is closed already
-        _tell(link, "ready")
-        role(link)
+        _send_json(channel, "ready")
+        child_main(channel)
 
-    link, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    undo.enter_context(link).settimeout(_PATIENCE)
-    with far, ExitStack() as unblock:
+    channel, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    cleanup.enter_context(channel).settimeout(_STEP_SECONDS)
+    with child_end, ExitStack() as unblock:
         # A host program's after-fork hook may start a thread, which must inherit this mask too.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         unblock.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        pid = _fork(detached, far)
+        pid = _fork(detached, child_end)
     # Until it is reaped, or waitpid says -1 because a host program has reaped it.
-    undo.callback(_wait, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
-    undo.callback(link.close)  # a hang-up ends even a child that we fail to hold
-    process = _Process(undo, pid)
-    undo.callback(process.signal, signal.SIGKILL)
-    _hear(link)
-    return process, link
+    cleanup.callback(_wait_until, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
+    cleanup.callback(channel.close)  # a hang-up ends even a child that we fail to hold
+    process = _Process(cleanup, pid)
+    cleanup.callback(process.signal, signal.SIGKILL)
+    _receive_json(channel)
+    return process, channel
 
 
-def _fork(role: _Role, link: socket.socket) -> int:
+def _fork(child_main: _ChildMain, channel: socket.socket) -> int:
     """The child never returns. If its role fails, its last message says why."""
     pid = os.fork()
     if pid == 0:
         try:
-            role(link)
+            child_main(channel)
         except Exception as error:
-            _tell(link, {"failure": _explain(error)})
+            _send_json(channel, {"failure": _reason_and_code(error)})
         finally:
             os._exit(125)
     return pid
 
 
-def _tell(link: socket.socket, message: object) -> None:
-    link.send(json.dumps(message).encode())
+def _send_json(channel: socket.socket, message: object) -> None:
+    channel.send(json.dumps(message).encode())
 
 
-def _hear(link: socket.socket) -> Any:
+def _receive_json(channel: socket.socket) -> Any:
     """The next message. A child's failure, or its end, is raised."""
-    text = link.recv(1 << 17)
+    text = channel.recv(1 << 17)
     if not text:
         raise Unproven("a child of this tool has ended; find out what hit it")
     message = json.loads(text)
@@ -595,27 +601,27 @@ class _Members(NamedTuple):
 class _Cgroup:
     """A cgroup held by descriptors, since a manager may put a new one at the same path."""
 
-    def __init__(self, undo: ExitStack, directory: str) -> None:
+    def __init__(self, cleanup: ExitStack, directory: str) -> None:
         self.directory = directory
-        self.path = f"/proc/self/fd/{_open(undo, directory, os.O_DIRECTORY | os.O_NOFOLLOW)}"
-        self.switch = _open(undo, f"{self.path}/cgroup.kill", os.O_WRONLY)
-        self.events = _open(undo, f"{self.path}/cgroup.events")
+        self.path = f"/proc/self/fd/{_open(cleanup, directory, os.O_DIRECTORY | os.O_NOFOLLOW)}"
+        self.kill_fd = _open(cleanup, f"{self.path}/cgroup.kill", os.O_WRONLY)
+        self.events_fd = _open(cleanup, f"{self.path}/cgroup.events")
 
     def kill(self) -> None:
-        os.write(self.switch, b"1")
+        os.write(self.kill_fd, b"1")
 
     def populated(self) -> bool:
         """Raises ENODEV if the cgroup has vanished, which is not "populated 0"."""
-        return b"populated 0" not in os.pread(self.events, 256, 0)
+        return b"populated 0" not in os.pread(self.events_fd, 256, 0)
 
     def members(self) -> _Members:
         """The processes here and below. Unlike "populated", lists can miss a task that moves."""
-        folders = list(_within(_PATIENCE, _walk(self.path)))
-        threads = _listed(folders, "cgroup.threads")
+        folders = list(_time_limited(_STEP_SECONDS, _walk_cgroups(self.path)))
+        threads = _read_ids(folders, "cgroup.threads")
         # cgroup.procs keeps a dead main thread where it died, though its process has been moved.
         # So trust it where the main thread is here too, and find the rest by their threads.
-        pids = _listed(folders, "cgroup.procs") & threads
-        for thread in _within(_PATIENCE, threads - pids):
+        pids = _read_ids(folders, "cgroup.procs") & threads
+        for thread in _time_limited(_STEP_SECONDS, threads - pids):
             with suppress(ProcessLookupError):
                 pids.add(_process_of(thread))
         return _Members(pids, threads, len(folders) - 1)
@@ -626,7 +632,7 @@ def _move(pid: int, directory: str) -> None:
     _write(f"{directory}/cgroup.procs", pid)
 
 
-def _listed(folders: Iterable[str], file: str) -> set[int]:
+def _read_ids(folders: Iterable[str], file: str) -> set[int]:
     """The ids in cgroups' lists. A removed cgroup has none, and a threaded one no processes."""
     found: set[int] = set()
     for folder in folders:
@@ -638,7 +644,7 @@ def _listed(folders: Iterable[str], file: str) -> set[int]:
     return found
 
 
-def _walk(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
+def _walk_cgroups(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
     """A cgroup and those below it, shallowest first. A path longer than PATH_MAX is an error."""
     folders = [top]
     for folder in filter(wanted, folders):
@@ -647,7 +653,7 @@ def _walk(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
             folders += [entry.path for entry in entries if entry.is_dir()]
 
 
-def _above(directory: str, file: str) -> list[str]:
+def _files_above(directory: str, file: str) -> list[str]:
     """This file, in each cgroup above that has it."""
     paths = [f"{directory[: slash.start()]}/{file}" for slash in re.finditer("/", directory)]
     return [path for path in paths if not _is_gone(path)]
@@ -659,51 +665,53 @@ def _above(directory: str, file: str) -> list[str]:
 class _Host(NamedTuple):
     mount: str  # of cgroup2
     bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
-    home: str  # the name of the cgroup that the owned one goes below
+    parent: str  # the name of the cgroup that the owned one goes below
 
 
-class _Site(NamedTuple):
+class _OwnedCgroup(NamedTuple):
     """Where an owned cgroup is."""
 
     directory: str
-    managed: bool  # a scope, which systemd must remove itself or it may keep the unit
+    is_scope: bool  # a scope, which systemd must remove itself or it may keep the unit
 
 
-def _keep(host: _Host, unit: str, supervisor: int, link: socket.socket) -> None:
+def _keeper_main(host: _Host, unit: str, supervisor: int, channel: socket.socket) -> None:
     """The keeper. It answers as the canary, and its leaf stops systemd from deleting the scope.
     When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
     with suppress(OSError):  # any failure here counts as a hang-up
         # `supervisor` is a pidfd, since a host program's fork may hold the link open.
-        while supervisor not in _readable([link.fileno(), supervisor], -1) and link.recv(16):
-            link.send(b"alive")
-    site = _locate(host, os.getpid(), unit)
+        while supervisor not in _readable([channel.fileno(), supervisor], -1) and channel.recv(16):
+            channel.send(b"alive")
+    owned = _locate_owned(host, os.getpid(), unit)
 
     def clear() -> bool:
         with suppress(OSError):
-            _write(f"{site.directory}/target/cgroup.kill", 1)
-        return _remove(f"{site.directory}/target")
+            _write(f"{owned.directory}/target/cgroup.kill", 1)
+        return _remove_cgroup(f"{owned.directory}/target")
 
-    _wait(clear, inf)
-    if not site.managed and not _remove(site.directory):  # so we are in it, and must step out
-        _move(0, os.path.dirname(site.directory))
-        _wait(lambda: _remove(site.directory))
+    _wait_until(clear, inf)
+    if not owned.is_scope and not _remove_cgroup(
+        owned.directory
+    ):  # so we are in it, and must step out
+        _move(0, os.path.dirname(owned.directory))
+        _wait_until(lambda: _remove_cgroup(owned.directory))
 
 
 class _Keeper:
     """The supervisor's side of the keeper."""
 
-    def __init__(self, attempt: _Attempt, host: _Host, keep: Any = _keep, *fds: int) -> None:
+    def __init__(self, attempt: _Attempt, host: _Host, keep: Any = _keeper_main, *fds: int) -> None:
         self.attempt = attempt
         self.host = host
         self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
-        supervisor = _Process(attempt.undo, os.getpid()).fd
-        role = partial(keep, host, self.unit, supervisor)
-        self.process, self.link = _spawn(attempt.undo, role, supervisor, *fds)
+        supervisor = _Process(attempt.cleanup, os.getpid()).fd
+        child_main = partial(keep, host, self.unit, supervisor)
+        self.process, self.channel = _spawn(attempt.cleanup, child_main, supervisor, *fds)
 
     def answers(self) -> bool:
         try:
-            self.link.send(b"ping")
-            return self.link.recv(16) == b"alive"
+            self.channel.send(b"ping")
+            return self.channel.recv(16) == b"alive"
         except OSError:
             return False
 
@@ -712,23 +720,23 @@ class _Keeper:
         pids = [process.pid for process in (self.process, *children)]
         if self.host.bus:
             _start_scope(self.host, self.unit, pids, limits)
-        site = _locate(self.host, self.process.pid, self.unit)
-        self.attempt.undo.callback(self.dismiss, site)
+        owned = _locate_owned(self.host, self.process.pid, self.unit)
+        self.attempt.cleanup.callback(self.verify_cleanup, owned)
         if not self.host.bus:
-            os.mkdir(site.directory, 0o755)
+            os.mkdir(owned.directory, 0o755)
         for leaf, members in (("keeper", pids[:1]), ("target", pids[1:])):
-            os.mkdir(f"{site.directory}/{leaf}", 0o755)
+            os.mkdir(f"{owned.directory}/{leaf}", 0o755)
             for pid in members:
-                _move(pid, f"{site.directory}/{leaf}")
-        self.attempt.cgroups.append(f"{site.directory}/target")
-        return _Cgroup(self.attempt.undo, f"{site.directory}/target")
+                _move(pid, f"{owned.directory}/{leaf}")
+        self.attempt.cgroups.append(f"{owned.directory}/target")
+        return _Cgroup(self.attempt.cleanup, f"{owned.directory}/target")
 
-    def dismiss(self, site: _Site) -> None:
+    def verify_cleanup(self, owned: _OwnedCgroup) -> None:
         """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
-        self.link.shutdown(socket.SHUT_WR)
+        self.channel.shutdown(socket.SHUT_WR)
         _readable([self.process.fd], 1)
         self.process.signal(signal.SIGKILL)
-        _require_cleared(site)
+        _require_removed(owned)
 
 
 def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str]) -> None:
@@ -742,35 +750,35 @@ def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str])
         "CollectMode s inactive-or-failed",
         "TimeoutStopUSec t 2000000",
         f"TasksMax t {2**64 - 1}",  # This means no limit. Otherwise a scope gets DefaultTasksMax.
-        f"Slice s {os.path.basename(host.home)}",
+        f"Slice s {os.path.basename(host.parent)}",
         *limits,
     ]
     call = f"""{_busctl()} --address=unix:path={host.bus} call org.freedesktop.systemd1
         /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
         ssa(sv)a(sa(sv)) {unit} fail {len(settings)} {" ".join(settings)} 0"""
     reply = subprocess.run(call.split(), env={}, capture_output=True, timeout=30)
-    if reply.returncode or not _wait(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
+    if reply.returncode or not _wait_until(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
         raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
 
 
-def _locate(host: _Host, keeper: int, unit: str) -> _Site:
+def _locate_owned(host: _Host, keeper: int, unit: str) -> _OwnedCgroup:
     """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
     above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
-    return _Site(f"{host.mount}{above}/{unit}", above.endswith(".slice") and _has_systemd())
+    return _OwnedCgroup(f"{host.mount}{above}/{unit}", above.endswith(".slice") and _has_systemd())
 
 
-def _remove(directory: str) -> bool:
+def _remove_cgroup(directory: str) -> bool:
     """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
-    for folder in reversed(list(_walk(directory))):
+    for folder in reversed(list(_walk_cgroups(directory))):
         with suppress(OSError):  # it is busy or gone, and the look below tells which
             os.rmdir(folder)
     return _is_gone(directory)
 
 
-def _require_cleared(site: _Site) -> None:
-    clear = _is_gone if site.managed else _remove
-    if not _wait(lambda: clear(site.directory)):
-        raise Unproven(f"{site.directory} is left; empty and rmdir it", "cleanup_failed")
+def _require_removed(owned: _OwnedCgroup) -> None:
+    clear = _is_gone if owned.is_scope else _remove_cgroup
+    if not _wait_until(lambda: clear(owned.directory)):
+        raise Unproven(f"{owned.directory} is left; empty and rmdir it", "cleanup_failed")
 
 
 # ---- The host, and preflight ----
@@ -778,13 +786,15 @@ def _require_cleared(site: _Site) -> None:
 
 def preflight(operator: Union[str, int, None] = None) -> _Json:
     """Report what this host offers, changing nothing."""
-    rows = _REQUIRED.copy()
+    rows = _REQUIRED_CHECKS.copy()
     if operator is not None:
-        rows.append(("operator", lambda: _see_operator(str(operator)), "name an account, not root"))
-    checks = [_check(*row) for row in rows + _OPTIONAL]
+        rows.append(
+            ("operator", lambda: _check_operator(str(operator)), "name an account, not root")
+        )
+    checks = [_run_check(*row) for row in rows + _OPTIONAL_CHECKS]
     report = {
         "schema": "eggcracker.preflight.v1",
-        **_source(),
+        **_source_identity(),
         "kernel": os.uname().release,
         "python": sys.version.split()[0],
         "changes_made": False,
@@ -794,16 +804,16 @@ def preflight(operator: Union[str, int, None] = None) -> _Json:
     return {**report, "result": "PREFLIGHT_PASSED"}
 
 
-_Seen = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
+_Answer = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
 
 
-def _check(name: str, see: Callable[[], _Seen], fix: str, required: bool = True) -> _Json:
+def _run_check(name: str, see: Callable[[], _Answer], fix: str, required: bool = True) -> _Json:
     try:
         ok, seen = see()
     except Exception as error:
         if getattr(error, "errno", None) in _OUT_OF_DESCRIPTORS:  # which says nothing of the host
-            raise Refused(*_explain(error)) from error
-        ok, seen = False, _brief(error)
+            raise Refused(*_reason_and_code(error)) from error
+        ok, seen = False, _short_text(error)
     remedy = fix if ok is False else None
     return {"name": name, "required": required, "ok": ok, "seen": seen, "fix": remedy}
 
@@ -814,53 +824,53 @@ def _require(answers: Iterable[_Json], **report: Any) -> None:
             raise Refused("{name}: {seen}; {fix}".format(**check), check["name"], **report)
 
 
-def _see_proc() -> _Seen:
+def _check_proc() -> _Answer:
     _read("/proc/1/stat")  # which hidepid denies
     is_ours = os.readlink("/proc/self") == str(os.getpid())
     return is_ours, f"/proc of {'this' if is_ours else 'another'} PID namespace"
 
 
-def _see_pidfd() -> _Seen:
-    with ExitStack() as undo:
-        _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, _Process(undo, os.getpid()).fd, 0, None, 0)
+def _check_pidfd() -> _Answer:
+    with ExitStack() as cleanup:
+        _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, _Process(cleanup, os.getpid()).fd, 0, None, 0)
     return True, "pidfd_open and pidfd_send_signal answer"
 
 
-def _see_cgroup2() -> _Seen:
-    layout = "hybrid" if _hierarchy("cgroup") else "unified"
+def _check_cgroup2() -> _Answer:
+    layout = "hybrid" if _cgroup_mount("cgroup") else "unified"
     read_only = os.statvfs(_find_host().mount).f_flag & os.ST_RDONLY
     return not read_only, f"cgroup2, {layout}, read-{'only' if read_only else 'write'}"
 
 
-def _see_cgroup_kill() -> _Seen:
-    mount = _hierarchy("cgroup2")
-    for folder in _walk(mount) if mount else ():
+def _check_cgroup_kill() -> _Answer:
+    mount = _cgroup_mount("cgroup2")
+    for folder in _walk_cgroups(mount) if mount else ():
         found = os.access(f"{folder}/cgroup.kill", os.F_OK)
         if os.access(f"{folder}/cgroup.type", os.F_OK):  # the root cgroup has neither file
             return found, f"a cgroup {'has' if found else 'lacks'} cgroup.kill"
     return None, "no cgroup below the root to look in"
 
 
-def _see_privilege() -> _Seen:
+def _check_privilege() -> _Answer:
     if os.geteuid() == 0:
         return True, "root"
     host = _find_host()
-    return os.access(host.bus or host.mount + host.home, os.W_OK), "not root"
+    return os.access(host.bus or host.mount + host.parent, os.W_OK), "not root"
 
 
-def _see_service_manager() -> _Seen:
+def _check_service_manager() -> _Answer:
     bus = _has_systemd() and _find_host().bus
     if bus:
         return bool(_busctl()) and not _is_gone(bus), "systemd, which takes its bus and busctl"
     return True, "no systemd, or it has delegated this cgroup"
 
 
-def _see_operator(name: str) -> _Seen:
+def _check_operator(name: str) -> _Answer:
     account = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     return account.pw_uid != 0, "the operator has an account"
 
 
-def _see_offline_boundary() -> _Seen:
+def _check_offline_boundary() -> _Answer:
     if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         return False, "no access to /dev/net/tun"
     if not _missing_capabilities("CAP_SYS_ADMIN"):
@@ -868,38 +878,38 @@ def _see_offline_boundary() -> _Seen:
     return None, "/dev/net/tun; user namespaces were not tried"
 
 
-def _see_task_limit() -> _Seen:
-    if _hierarchy("cgroup", "pids"):
+def _check_task_limit() -> _Answer:
+    if _cgroup_mount("cgroup", "pids"):
         return True, "the pids controller, in cgroup v1"
     host = _find_host()
-    above = host.mount if _has_systemd() else host.mount + host.home
+    above = host.mount if _has_systemd() else host.mount + host.parent
     controllers = _read(f"{above}/cgroup.subtree_control").split()
     return "pids" in controllers, f"the controllers {controllers}"
 
 
-def _see_fanotify() -> _Seen:
+def _check_fanotify() -> _Answer:
     os.close(_libc("fanotify_init", _FAN_REPORT_PIDFD, os.O_RDONLY))
     return True, "fanotify, with pidfds"
 
 
-_REQUIRED: list[Any] = [
-    ("proc", _see_proc, "mount this PID namespace's /proc, without hidepid"),
-    ("pidfd", _see_pidfd, "allow system calls 424 and 434"),
-    ("cgroup2", _see_cgroup2, "mount cgroup2 read-write"),
-    ("cgroup_kill", _see_cgroup_kill, "use Linux 5.14 or later"),
-    ("privilege", _see_privilege, "use sudo, a systemd user manager or a delegated cgroup"),
-    ("service_manager", _see_service_manager, "install D-Bus and busctl"),
+_REQUIRED_CHECKS: list[Any] = [
+    ("proc", _check_proc, "mount this PID namespace's /proc, without hidepid"),
+    ("pidfd", _check_pidfd, "allow system calls 424 and 434"),
+    ("cgroup2", _check_cgroup2, "mount cgroup2 read-write"),
+    ("cgroup_kill", _check_cgroup_kill, "use Linux 5.14 or later"),
+    ("privilege", _check_privilege, "use sudo, a systemd user manager or a delegated cgroup"),
+    ("service_manager", _check_service_manager, "install D-Bus and busctl"),
 ]
-_OPTIONAL = [
-    ("offline_boundary", _see_offline_boundary, "use --block-network or --allow-network", False),
-    ("task_limit", _see_task_limit, "enable pids, or omit --tasks", False),
-    ("fanotify", _see_fanotify, "use sudo, on Linux 5.15+", False),
+_OPTIONAL_CHECKS = [
+    ("offline_boundary", _check_offline_boundary, "use --block-network or --allow-network", False),
+    ("task_limit", _check_task_limit, "enable pids, or omit --tasks", False),
+    ("fanotify", _check_fanotify, "use sudo, on Linux 5.15+", False),
 ]
 
 
 def _find_host(may_nest: bool = True) -> _Host:
     """See where a cgroup of our own can go without leaving the caller's limits behind."""
-    mount = _hierarchy("cgroup2")
+    mount = _cgroup_mount("cgroup2")
     if mount is None:
         raise OSError("no cgroup2 is mounted from its root")
     caller = _cgroup_of(os.getpid())
@@ -916,7 +926,7 @@ def _find_host(may_nest: bool = True) -> _Host:
 
 def _has_systemd() -> bool:
     """False in a PID namespace, where the host's systemd would misread our pids."""
-    return not _is_gone("/run/systemd/system") and _proc(1, "comm") == "systemd\n"
+    return not _is_gone("/run/systemd/system") and _read_proc(1, "comm") == "systemd\n"
 
 
 def _is_delegated(mount: str, name: str) -> bool:
@@ -932,14 +942,16 @@ def _is_delegated(mount: str, name: str) -> bool:
 def _busctl() -> Optional[str]:
     import shutil
 
-    return shutil.which("busctl", path=f"{_PATH}:/run/current-system/sw/bin")  # the last is NixOS's
+    return shutil.which(
+        "busctl", path=f"{_SYSTEM_PATH}:/run/current-system/sw/bin"
+    )  # the last is NixOS's
 
 
 def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
-def _hierarchy(kind: str, option: str = "") -> Optional[str]:
+def _cgroup_mount(kind: str, option: str = "") -> Optional[str]:
     """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
     row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
     for point in map(_unescape, re.findall(row, _read("/proc/self/mountinfo"))):
@@ -953,14 +965,14 @@ def _hierarchy(kind: str, option: str = "") -> Optional[str]:
 _STDIN, _STDOUT, _STDERR = range(3)
 _PREFLIGHT = "--preflight-only"
 _PROBE = "--i-understand-this-kills-a-test-tree"
-_STATUS = dict(PREFLIGHT_PASSED=0, TERMINATED=0, UNPROVEN=1, PREFLIGHT_BLOCKED=3, REFUSED=3)
+_EXIT_STATUS = dict(PREFLIGHT_PASSED=0, TERMINATED=0, UNPROVEN=1, PREFLIGHT_BLOCKED=3, REFUSED=3)
 
 
-def _outcome(call: Callable[[], Any]) -> tuple[_Json, Optional[_Failure]]:
+def _catch_failure(call: Callable[[], Any]) -> tuple[_Json, Optional[_Failure]]:
     try:
         return call(), None
     except Exception as error:
-        failure = error if isinstance(error, _Failure) else Unproven(*_explain(error))
+        failure = error if isinstance(error, _Failure) else Unproven(*_reason_and_code(error))
         return failure.receipt, failure
 
 
@@ -970,7 +982,7 @@ def _render(report: _Json, fd: int) -> str:
     return re.sub(r"\n {6}|\n {4}(?=})", " ", text) if "checks" in report else text
 
 
-def _say(fd: int, text: str) -> bool:
+def _print_line(fd: int, text: str) -> bool:
     with suppress(OSError):
         line = f"{text}\n".encode()
         return os.write(fd, line) == len(line)
@@ -978,17 +990,17 @@ def _say(fd: int, text: str) -> bool:
 
 
 def _report(
-    call: Callable[[], _Json], say: Callable[[int, str], bool] = _say, result: str = ""
+    call: Callable[[], _Json], say: Callable[[int, str], bool] = _print_line, result: str = ""
 ) -> int:
     """Make a call, print what came of it, and return the exit status. `result` stands in for that
     of a report which has none. An unknown result is a failure."""
-    receipt, failure = _outcome(call)
+    receipt, failure = _catch_failure(call)
     if failure:
         say(_STDERR, f"eggcracker: {failure}")
     if not say(_STDOUT, _render(receipt, _STDOUT)):
         say(_STDERR, "eggcracker: the receipt could not be written; see to the output")
         return 1
-    return _STATUS.get(receipt.get("result", result), 1)
+    return _EXIT_STATUS.get(receipt.get("result", result), 1)
 
 
 def _block_signals() -> None:
@@ -1043,7 +1055,7 @@ def kill_tree(pid: int, *, dry_run: bool = False, journal: Optional[_Path] = Non
             if owner != pid:
                 raise Refused(f"{pid} is a thread; name its process, {owner}", "bad_pid")
         target.add_tree(pid, lambda _: True)
-        _carry_out(target, dry_run, journal)
+        _kill_or_list(target, dry_run, journal)
     return attempt.receipt()
 
 
@@ -1052,34 +1064,34 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
     caveat = "this misses any process that left earlier, and a manager may restart it"
     with _Attempt("kill", "operator", f"All in the cgroup {path}", caveat) as attempt:
         target = _Target(attempt, attempt.check_host())
-        directory = _cgroup_directory(target.host, os.fspath(path))
+        directory = _resolve_cgroup_path(target.host, os.fspath(path))
         target.add_cgroup(directory)
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
         is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
-        _carry_out(target, dry_run, journal, in_place=not is_unit)
+        _kill_or_list(target, dry_run, journal, in_place=not is_unit)
     return attempt.receipt()
 
 
-def _carry_out(
+def _kill_or_list(
     target: "_Target", dry_run: bool, path: Optional[_Path] = None, in_place: bool = False
 ) -> None:
     """Kill a target in one of the two ways below, or only list it."""
     attempt = target.attempt
     journal = _Journal(attempt, path)
     if not in_place:
-        attempt.cgroups.append(target.home)
+        attempt.cgroups.append(target.destination)
     if dry_run:
         members = target.cgroups[0].members() if in_place else _with_threads(_hold_all(target))
-        attempt.count(members)
-        attempt.note(pids=sorted(members.pids)[:_MOST_PIDS])
+        attempt.note_members(members)
+        attempt.note(pids=sorted(members.pids)[:_MAX_PIDS])
         attempt.result = _DRY_RUN
         return
-    attempt.undo.callback(_require_runs_removed, target)
+    attempt.cleanup.callback(_require_runs_removed, target)
     try:
         _kill_target(target, journal, in_place)
     except BaseException:
-        if attempt.acted:
+        if attempt.has_acted:
             _kill_all_after_failure(target)
         raise
     journal.phase("empty")
@@ -1107,8 +1119,8 @@ def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None
 def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
     """Kill a cgroup that no manager will remove before the proof is read."""
     (cgroup,) = target.cgroups
-    _heed_interrupts()
-    target.attempt.act()
+    _refuse_if_interrupted()
+    target.attempt.begin_acting()
     members = cgroup.members()
     # cgroup.kill can miss a process whose main thread has exited, so those are held by pidfd too.
     target.hold(members.pids - members.threads, partial(_contains, target.host, cgroup))
@@ -1120,27 +1132,29 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     attempt = target.attempt
     # A process freezes as it arrives. Its parent is not told of that, as it would be of SIGSTOP.
     _write(f"{owned.path}/cgroup.freeze", 1)
-    procs_fd = _open(attempt.undo, f"{owned.path}/cgroup.procs", os.O_WRONLY)
+    procs_fd = _open(attempt.cleanup, f"{owned.path}/cgroup.procs", os.O_WRONLY)
     _begin_to_act(target)
     began = monotonic()
     moved: set[_Process] = set()
 
     def move_members() -> None:
-        for mark in target.marks:  # With these copies, `revoke` can still find a survivor.
-            os.setxattr(owned.path, f"{_MARK}.{hashlib.sha256(mark).hexdigest()}", mark)
+        for (
+            xattr
+        ) in target.approval_xattrs:  # With these copies, `revoke` can still find a survivor.
+            os.setxattr(owned.path, f"{_APPROVAL_XATTR}.{hashlib.sha256(xattr).hexdigest()}", xattr)
         # If we die, the keeper kills what was moved. Parents go last, so a repeat finds the rest.
         for process in reversed(target.held.values()):
             if process not in moved:
-                _bring(process, procs_fd, owned, keeper)
+                _move_checked(process, procs_fd, owned, keeper)
                 moved.add(process)
 
     def capture_round() -> bool:
         """No fork is under way across a move, so a survey after the moves shows every child."""
         move_members()
-        return not target.survey() and all(map(_is_vacated, target.cgroups))
+        return not target.survey() and all(map(_is_empty_or_removed, target.cgroups))
 
     if not (
-        capture_round() or _wait(capture_round)
+        capture_round() or _wait_until(capture_round)
     ):  # A tree can be huge, so one round is untimed.
         raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
     _kill(attempt, keeper, owned, target.held.values(), began)
@@ -1151,8 +1165,8 @@ def _begin_to_act(target: "_Target") -> None:
     always kill a cgroup whole, so there it does not wait for a listing that might fail."""
     if target.is_tree or os.geteuid() != 0:
         target.attempt.note(target_processes=len(_hold_all(target)))
-    _heed_interrupts()
-    target.attempt.act()
+    _refuse_if_interrupted()
+    target.attempt.begin_acting()
 
 
 def _hold_all(target: "_Target") -> set[int]:
@@ -1178,12 +1192,12 @@ def _kill_all_after_failure(target: "_Target") -> None:
 
 def _require_runs_removed(target: "_Target") -> None:
     """A run whose keeper we have killed has no one else to remove its cgroups."""
-    if target.attempt.acted:
-        for site in target.runs:
-            _require_cleared(site)
+    if target.attempt.has_acted:
+        for owned in target.runs:
+            _require_removed(owned)
 
 
-def _bring(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) -> None:
+def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) -> None:
     """A move takes a bare pid, so the process is checked before it and after it."""
     with suppress(ProcessLookupError):
         if not process.signal(0):
@@ -1192,13 +1206,15 @@ def _bring(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) ->
         if not process.signal(0) and _contains(keeper.host, owned, process.pid):
             keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
             with suppress(OSError):
-                _move(process.pid, _where(keeper.host.mount, _parent(process.pid)))
+                _move(process.pid, _cgroup_folder(keeper.host.mount, _parent(process.pid)))
             raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
 
 
 _OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
-_MARK = "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
-_OWNED = r"eggcracker-[0-9a-f]{16}\.scope"
+_APPROVAL_XATTR = (
+    "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
+)
+_OWNED_NAME = r"eggcracker-[0-9a-f]{16}\.scope"
 _PF_KTHREAD = 0x00200000
 _CLOCK_BOOTTIME = 7  # Some builds of Python lack this constant.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
@@ -1214,16 +1230,16 @@ class _Target:
         self.attempt = attempt
         self.host = host
         self.takes_sessions = takes_sessions
-        self.home = f"{host.mount}{host.home}/"  # where our own cgroup would go
-        self.own_line = {os.getpid(), *_ancestors(os.getpid())}
+        self.destination = f"{host.mount}{host.parent}/"  # where our own cgroup would go
+        self.own_ancestry = {os.getpid(), *_ancestors(os.getpid())}
         self.held: dict[int, _Process] = {}  # parents first, zombies too
         self.cgroups: list[_Cgroup] = []  # to be emptied
         self.origins: set[str] = set()  # the cgroups that members were found in
-        self.marks: set[bytes] = set()  # of the approved runs among those
-        self.runs: list[_Site] = []  # whose keepers are in the tree
+        self.approval_xattrs: set[bytes] = set()  # of the approved runs among those
+        self.runs: list[_OwnedCgroup] = []  # whose keepers are in the tree
         self.is_tree = False
-        attempt.undo.enter_context(_CAPTURE_LOCK)
-        _lift_descriptor_limit(attempt.undo)  # there is a pidfd for each process
+        attempt.cleanup.enter_context(_CAPTURE_LOCK)
+        _raise_descriptor_limit(attempt.cleanup)  # there is a pidfd for each process
 
     def add_tree(self, pid: int, belongs: Callable[[int], bool]) -> None:
         self.is_tree = True
@@ -1235,12 +1251,12 @@ class _Target:
             raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
 
     def add_cgroup(self, directory: str) -> None:
-        cgroup = _Cgroup(self.attempt.undo, directory)
+        cgroup = _Cgroup(self.attempt.cleanup, directory)
         if _read(f"{cgroup.path}/cgroup.type") == "threaded\n":
             raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
         if _contains(self.host, cgroup, os.getpid()):
             raise Refused("this tool is in that cgroup; use a shell outside it", "contains_self")
-        if self.home.startswith(f"{directory}/"):
+        if self.destination.startswith(f"{directory}/"):
             raise Refused("this tool's keeper would go there; name what is below", "contains_self")
         sees_all = os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
         # A process that our PID namespace cannot see is listed as 0.
@@ -1255,19 +1271,19 @@ class _Target:
             if directory and _read(f"{directory}/cgroup.type") != "threaded\n":
                 self.add_cgroup(directory)
 
-    def holds(self, pid: int) -> bool:
+    def is_member(self, pid: int) -> bool:
         """Until it is reaped, a member keeps its pid, and no other session can have that id."""
         return pid in self.held and self.held[pid].signal(0)
 
     def hold(self, pids: Iterable[int], belongs: Callable[[int], bool]) -> list[int]:
         """Hold those of these processes that belong, and return all that were not yet members.
         Nothing else adds a member."""
-        new = [pid for pid in pids if not self.holds(pid)]
+        new = [pid for pid in pids if not self.is_member(pid)]
         for pid in new:
-            process = _hold(self.attempt.undo, pid, belongs)
+            process = _hold_if(self.attempt.cleanup, pid, belongs)
             if process is None:
                 continue
-            if self.is_tree and pid in self.own_line:
+            if self.is_tree and pid in self.own_ancestry:
                 reason = f"pid {pid} has this tool below it; use another shell"
                 raise Refused(reason, "contains_self")
             self.held[pid] = process
@@ -1278,15 +1294,18 @@ class _Target:
     def add_origin(self, pid: int) -> None:
         """Refuse a member that we cannot move. If it is in a run, keep that run's approval marks,
         and if it is a run's keeper, add the whole run."""
-        origin = _where(self.host.mount, pid)
+        origin = _cgroup_folder(self.host.mount, pid)
         if origin in self.origins:
             return
-        _require_movable(origin, self.home)
+        _require_movable(origin, self.destination)
         self.origins.add(origin)
-        self.marks.update(_marks(_run_at(origin)))
-        keeper = re.search(rf"/({_OWNED})/keeper$", origin)
+        self.approval_xattrs.update(_approval_xattrs(_run_containing(origin)))
+        keeper = re.search(rf"/({_OWNED_NAME})/keeper$", origin)
         if keeper and self.is_tree:
-            self.runs += [_locate(self.host, pid, keeper[1]), *_twins(pid, keeper[1])]
+            self.runs += [
+                _locate_owned(self.host, pid, keeper[1]),
+                *_v1_pids_cgroups(pid, keeper[1]),
+            ]
             self.add_run(f"{os.path.dirname(origin)}/target")
 
     def survey(self) -> list[int]:
@@ -1299,13 +1318,13 @@ class _Target:
         return new
 
     def survey_tree(self) -> list[int]:
-        now = _ticks()
+        now = _ticks_since_boot()
         sessions = cache(_sessions)  # Few trees need all of /proc to be read.
 
         def is_the_child(pid: int) -> bool:
             """If it began before the listing, the pid was not reused, whoever its parent is now."""
             entry = _stat(pid)
-            return entry.started < now or self.holds(entry.parent)
+            return entry.started < now or self.is_member(entry.parent)
 
         # Children come first, since one that exits hands its own to a subreaper above it.
         queue, new = list(reversed(self.held.values())), []
@@ -1318,7 +1337,7 @@ class _Target:
                 # All in a session descend from its leader.
                 if self.takes_sessions and os.getsid(member.pid) == member.pid:
                     found += self.hold(
-                        sessions()[member.pid], lambda pid: self.holds(os.getsid(pid))
+                        sessions()[member.pid], lambda pid: self.is_member(os.getsid(pid))
                     )
             queue += [self.held[pid] for pid in found if pid in self.held]
             new += found
@@ -1330,11 +1349,11 @@ def _require_movable(origin: str, destination: str) -> None:
     if ".." in origin.split("/"):  # This is how /proc names a cgroup outside our namespace.
         raise Refused(f"the target is {_OUTSIDE_NAMESPACE}", "protected")
     if not os.access(f"{os.path.commonpath([origin, destination])}/cgroup.procs", os.W_OK):
-        reason = f"the target is outside your delegated cgroups; {_advice('use sudo')}"
+        reason = f"the target is outside your delegated cgroups; {_privilege_advice('use sudo')}"
         raise Refused(reason, "privilege")
 
 
-def _cgroup_directory(host: _Host, path: str) -> str:
+def _resolve_cgroup_path(host: _Host, path: str) -> str:
     """A cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
     given = path.removeprefix("0::")
     if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
@@ -1353,12 +1372,12 @@ def _cgroup_directory(host: _Host, path: str) -> str:
 # ---- Who is where ----
 
 
-class _Stranger(_Process):
+class _ForeignProcess(_Process):
     """A process that we did not start."""
 
-    def __init__(self, undo: ExitStack, pid: int) -> None:
+    def __init__(self, cleanup: ExitStack, pid: int) -> None:
         try:
-            super().__init__(undo, pid)
+            super().__init__(cleanup, pid)
         except OSError as error:
             # Either is the answer for a thread, and for a reaped pid that still names a session.
             if error.errno in (errno.EINVAL, errno.ENOENT) and _process_of(pid) != pid:
@@ -1370,10 +1389,10 @@ class _Stranger(_Process):
         return self.exited() or not any(_live_threads(self.pid))
 
 
-def _hold(undo: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
+def _hold_if(cleanup: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
     """Open, look, and see it unreaped: only so is the process held the one that was looked at."""
     with suppress(ProcessLookupError):
-        process = _Stranger(undo, pid)
+        process = _ForeignProcess(cleanup, pid)
         if belongs(pid) and process.signal(0):
             return process
     return None
@@ -1390,12 +1409,12 @@ class _Stat(NamedTuple):
 
 
 def _stat(pid: int) -> _Stat:
-    after_name = _proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
+    after_name = _read_proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
     state, parent, group, _, _, foreground, flags, *rest = after_name.split()
     return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12], rest[18])))
 
 
-def _ticks(seconds_ago: float = 0) -> int:
+def _ticks_since_boot(seconds_ago: float = 0) -> int:
     return int((time.clock_gettime(_CLOCK_BOOTTIME) - seconds_ago) * os.sysconf("SC_CLK_TCK"))
 
 
@@ -1425,7 +1444,7 @@ def _with_threads(pids: set[int]) -> _Members:
 def _live_threads(pid: int) -> Iterator[int]:
     for thread in _threads(pid):
         with suppress(ProcessLookupError):
-            if not _status(thread, "State").startswith("Z"):
+            if not _status_field(thread, "State").startswith("Z"):
                 yield thread
 
 
@@ -1434,7 +1453,7 @@ def _children(pid: int) -> list[int]:
     found: list[int] = []
     for thread in _threads(pid):
         try:
-            found += map(int, _proc(pid, f"task/{thread}/children").split())
+            found += map(int, _read_proc(pid, f"task/{thread}/children").split())
         except ProcessLookupError:
             if thread in _threads(pid):
                 reason = "this kernel lists no children in /proc; only `kill --cgroup` works here"
@@ -1442,13 +1461,13 @@ def _children(pid: int) -> list[int]:
     return found
 
 
-def _pids() -> list[int]:
+def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def _sessions() -> Mapping[int, list[int]]:
     found = defaultdict(list)
-    for pid in _pids():
+    for pid in _all_pids():
         with suppress(ProcessLookupError):
             found[os.getsid(pid)].append(pid)
     return found
@@ -1459,7 +1478,7 @@ def _live_thread(pid: int) -> int:
     return next(_live_threads(pid), pid) if _stat(pid).state == "Z" else pid
 
 
-def _where(mount: str, pid: int) -> str:
+def _cgroup_folder(mount: str, pid: int) -> str:
     """The directory of a process's cgroup. If its name is too long to read, the root's."""
     try:
         return mount + _cgroup_of(_live_thread(pid))
@@ -1471,11 +1490,11 @@ def _where(mount: str, pid: int) -> str:
 
 def _contains(host: _Host, cgroup: _Cgroup, pid: int) -> bool:
     """The name in /proc means this cgroup for as long as the held one still exists."""
-    is_below = f"{_where(host.mount, pid)}/".startswith(f"{cgroup.directory}/")
+    is_below = f"{_cgroup_folder(host.mount, pid)}/".startswith(f"{cgroup.directory}/")
     return is_below and not _is_gone(f"{cgroup.path}/cgroup.kill")
 
 
-def _is_vacated(cgroup: _Cgroup) -> bool:
+def _is_empty_or_removed(cgroup: _Cgroup) -> bool:
     """Unpopulated, or else removed, which the kernel allows only then."""
     try:
         return not cgroup.populated()
@@ -1485,24 +1504,28 @@ def _is_vacated(cgroup: _Cgroup) -> bool:
     return True
 
 
-def _run_at(directory: str) -> Optional[str]:
+def _run_containing(directory: str) -> Optional[str]:
     """The cgroup of the run, or of the kill, that this cgroup is in."""
-    found = re.match(rf".*?/{_OWNED}/target(?=/|$)", directory)
+    found = re.match(rf".*?/{_OWNED_NAME}/target(?=/|$)", directory)
     return found[0] if found else None
 
 
-def _twins(keeper: int, unit: str) -> list[_Site]:
+def _v1_pids_cgroups(keeper: int, unit: str) -> list[_OwnedCgroup]:
     """On a hybrid host, --tasks gives a run a second cgroup, in the v1 pids hierarchy."""
-    mount = _hierarchy("cgroup", "pids")
-    return [_Site(f"{mount}{_cgroup_of(keeper, 'pids')}/{unit}", False)] if mount else []
+    mount = _cgroup_mount("cgroup", "pids")
+    return [_OwnedCgroup(f"{mount}{_cgroup_of(keeper, 'pids')}/{unit}", False)] if mount else []
 
 
-def _marks(run: Optional[str]) -> list[bytes]:
+def _approval_xattrs(run: Optional[str]) -> list[bytes]:
     """An approved run has one. A kill's cgroup has those of all the runs that it took from.
     Without CAP_SYS_ADMIN the kernel says that there are none."""
     with suppress(FileNotFoundError):  # that run has ended
         if run:
-            return [os.getxattr(run, name) for name in os.listxattr(run) if name.startswith(_MARK)]
+            return [
+                os.getxattr(run, name)
+                for name in os.listxattr(run)
+                if name.startswith(_APPROVAL_XATTR)
+            ]
     return []
 
 
@@ -1520,7 +1543,7 @@ class _Journal:
             self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise Refused(f"{error}; name a new file as the journal", "journal") from None
-        attempt.archive = self.close
+        attempt.write_to_journal = self.close
         self.phase("reserved")
         _sync_folder(path)
 
@@ -1544,17 +1567,17 @@ class _Journal:
 
 
 def _sync_folder(path: _Path) -> None:
-    with ExitStack() as undo:
-        os.fsync(_open(undo, os.path.dirname(path) or "."))
+    with ExitStack() as cleanup:
+        os.fsync(_open(cleanup, os.path.dirname(path) or "."))
 
 
-def _lift_descriptor_limit(undo: ExitStack) -> None:
+def _raise_descriptor_limit(cleanup: ExitStack) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+    cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _hurry(undo: ExitStack) -> None:
+def _use_realtime_priority(cleanup: ExitStack) -> None:
     """As root, get ahead of ordinary processes if allowed. No child inherits it.
     Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
     with suppress(OSError):
@@ -1565,34 +1588,36 @@ def _hurry(undo: ExitStack) -> None:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
             # Without CAP_SYS_NICE the reset-on-fork flag cannot be cleared, so it stays.
             ordinary = os.SCHED_OTHER | os.SCHED_RESET_ON_FORK
-            undo.callback(os.sched_setscheduler, 0, ordinary, os.sched_param(0))
+            cleanup.callback(os.sched_setscheduler, 0, ordinary, os.sched_param(0))
 
 
 # ---- The other signals and moves, which `run` needs ----
 
 
-def _ask_to_end(host: _Host, cgroup: _Cgroup, number: int) -> None:
+def _signal_cgroup(host: _Host, cgroup: _Cgroup, number: int) -> None:
     """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
     meanwhile, or one could fork, or see another end, before it has had its own."""
     _write(f"{cgroup.path}/cgroup.freeze", 1)  # unlike SIGSTOP, this is not told to a parent
-    _wait(lambda: b"frozen 1" in os.pread(cgroup.events, 256, 0), 0.25)  # a D task never freezes
+    _wait_until(
+        lambda: b"frozen 1" in os.pread(cgroup.events_fd, 256, 0), 0.25
+    )  # a D task never freezes
     for pid in cgroup.members().pids:
-        with ExitStack() as undo:
-            process = _hold(undo, pid, partial(_contains, host, cgroup))
+        with ExitStack() as cleanup:
+            process = _hold_if(cleanup, pid, partial(_contains, host, cgroup))
             if process:
                 process.signal(number)
                 process.signal(signal.SIGCONT)
     _write(f"{cgroup.path}/cgroup.freeze", 0)  # a failure ends in the kill, which needs no thaw
 
 
-def _make_twin(undo: ExitStack, twin: _Site, child: _Process) -> None:
-    undo.callback(_require_cleared, twin)
-    os.mkdir(twin.directory, 0o755)
-    undo.callback(child.signal, signal.SIGKILL)  # which comes first, if the run is refused
-    _move(child.pid, twin.directory)
+def _make_v1_pids_cgroup(cleanup: ExitStack, v1_cgroup: _OwnedCgroup, child: _Process) -> None:
+    cleanup.callback(_require_removed, v1_cgroup)
+    os.mkdir(v1_cgroup.directory, 0o755)
+    cleanup.callback(child.signal, signal.SIGKILL)  # which comes first, if the run is refused
+    _move(child.pid, v1_cgroup.directory)
 
 
-def _die_of_ctrl_c() -> None:
+def _raise_sigint() -> None:
     """A shell stops its script only if the command itself died of SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -1610,7 +1635,7 @@ __all__ += ["run"]
 _STATE_DIR = "/etc/eggcracker"
 
 
-class _Words(Protocol):
+class _Argv(Protocol):
     """A list or a tuple. Type checkers reject a str here, since its `in` takes only a str."""
 
     def __iter__(self) -> Iterator[_Path]: ...
@@ -1627,7 +1652,7 @@ _User = Union[str, int, None]
 
 
 def run(
-    argv: _Words = (),
+    argv: _Argv = (),
     *,
     user: _User = None,
     tasks: Optional[int] = None,
@@ -1663,11 +1688,11 @@ def run(
             grant = _Part5.check_approval(state_dir, approval, request)
             launch = grant.launch
         log = _Journal(attempt, journal)
-        streams = _lend_streams(attempt.undo, [stdin, stdout, stderr], launch.account.pw_uid)
+        streams = _prepare_streams(attempt.cleanup, [stdin, stdout, stderr], launch.account.pw_uid)
         command = _Run(attempt, host, launch, limits, streams)
         log.phase("admitted")
         if grant:
-            grant.mark(attempt.undo, command.cgroup)
+            grant.mark(attempt.cleanup, command.cgroup)
         command.supervise(log, cancel)
         log.phase("empty")
     return attempt.receipt()
@@ -1676,7 +1701,7 @@ def run(
 class _Request(NamedTuple):
     """The arguments of `run` that say what is to be launched, before they are checked."""
 
-    argv: _Words
+    argv: _Argv
     user: _User
     env: Optional[Mapping[str, str]]
     allow_network: bool
@@ -1689,7 +1714,7 @@ class _Grant(Protocol):
 
     launch: "_Launch"
 
-    def mark(self, undo: ExitStack, cgroup: _Cgroup) -> None: ...
+    def mark(self, cleanup: ExitStack, cgroup: _Cgroup) -> None: ...
 
 
 class _Part5:
@@ -1699,9 +1724,9 @@ class _Part5:
 
 
 _LEFTOVER_SECONDS = 1.0  # for what a command leaves running, such as a `tee`, to finish
-_ECHO_SECONDS = 0.5  # in which a second signal is the first again, passed on by npm or a shell
-_LONGEST = 2**31 - 1  # seconds, which is 68 years and the most that every time_t holds
-_KILLED = 128 + signal.SIGKILL
+_REPEAT_SECONDS = 0.5  # in which a second signal is the first again, passed on by npm or a shell
+_MAX_SECONDS = 2**31 - 1  # seconds, which is 68 years and the most that every time_t holds
+_SIGKILL_STATUS = 128 + signal.SIGKILL
 
 # ---- Supervision ----
 
@@ -1709,14 +1734,16 @@ _KILLED = 128 + signal.SIGKILL
 class _Ending(NamedTuple):
     trigger: Optional[str]
     status: int
-    warning: Optional[int] = None  # the signal with which a grace begins
+    grace_signal: Optional[int] = None  # the signal with which a grace begins
 
 
-_OVER = _Ending("exit", 0)
+_FINISHED = _Ending("exit", 0)
 _DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
-_CANCELLED = _Ending("operator", _KILLED, signal.SIGTERM)
-_KILLED_ELSEWHERE = _Ending("operator", _KILLED)  # another eggcracker has moved it out to kill it
-_TRIPPED = _Ending("network", _KILLED)
+_CANCELLED = _Ending("operator", _SIGKILL_STATUS, signal.SIGTERM)
+_KILLED_ELSEWHERE = _Ending(
+    "operator", _SIGKILL_STATUS
+)  # another eggcracker has moved it out to kill it
+_USED_NETWORK = _Ending("network", _SIGKILL_STATUS)
 _KEEPER_LOST = _Ending(None, 125)  # the canary will tell
 
 
@@ -1731,8 +1758,8 @@ class _Run:
         limits: "_Limits",
         streams: Mapping[int, int],
     ) -> None:
-        undo = attempt.undo
-        if limits.tasks and not _hierarchy("cgroup", "pids"):
+        cleanup = attempt.cleanup
+        if limits.tasks and not _cgroup_mount("cgroup", "pids"):
             host = _find_host(may_nest=False)  # cgroup2 counts no tasks below a populated cgroup
             if host.bus and not (_busctl() and os.access(host.bus, os.W_OK)):
                 reason = (
@@ -1741,139 +1768,159 @@ class _Run:
                 raise Refused(reason, "service_manager")
         self.attempt = attempt
         self.limits = limits
-        self.wire, far = socket.socketpair(type=socket.SOCK_SEQPACKET)  # to the gate and the reaper
-        undo.enter_context(self.wire).settimeout(_PATIENCE)
-        with far:
-            role = partial(_keep_run, launch, streams, far)
-            self.keeper = _Keeper(attempt, host, role, far.fileno(), *streams.values())
-        self.child = _Stranger(undo, _hear(self.wire))
+        self.run_channel, child_end = socket.socketpair(
+            type=socket.SOCK_SEQPACKET
+        )  # to the gate and the reaper
+        cleanup.enter_context(self.run_channel).settimeout(_STEP_SECONDS)
+        with child_end:
+            child_main = partial(_run_keeper_main, launch, streams, child_end)
+            self.keeper = _Keeper(attempt, host, child_main, child_end.fileno(), *streams.values())
+        self.child = _ForeignProcess(cleanup, _receive_json(self.run_channel))
         self.cgroup = self.keeper.make_cgroup(self.child, limits=_scope_settings(limits))
-        twins = _twins(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
-        for twin in twins:  # only now, since systemd moves a scope's processes in v1 too
-            _make_twin(undo, twin, self.child)
-        self.counter = twins[0].directory if twins else self.cgroup.directory  # of tasks
+        v1_cgroups = (
+            _v1_pids_cgroups(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
+        )
+        for v1_cgroup in v1_cgroups:  # only now, since systemd moves a scope's processes in v1 too
+            _make_v1_pids_cgroup(cleanup, v1_cgroup, self.child)
+        self.pids_cgroup = (
+            v1_cgroups[0].directory if v1_cgroups else self.cgroup.directory
+        )  # of tasks
         if limits.tasks:
-            _limit_tasks(self.counter, limits.tasks)
-        self.wire.send(b"moved")
+            _limit_tasks(self.pids_cgroup, limits.tasks)
+        self.run_channel.send(b"moved")
         self.verify(launch.account.pw_uid)
-        self.tun = None if launch.allow or launch.block else _receive_tun(undo, self.wire)
+        self.tun = None if launch.allow or launch.block else _receive_tun(cleanup, self.run_channel)
         attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
-        self.interrupts = _signalfd(undo, _INTERRUPTS if _IS_COMMAND else ())
-        self.alarms = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
-        self.deaf_until = 0.0
+        self.interrupts = _signalfd(cleanup, _INTERRUPTS if _IS_COMMAND else ())
+        self.endings_by_fd = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
+        self.ignore_signals_until = 0.0
         self.ending = _KEEPER_LOST  # until we know better
 
     def verify(self, uid: int) -> None:
         """Check from outside that the waiting child is as it should be."""
-        is_ready, pid = _hear(self.wire) == "ready", self.child.pid
-        powers = {*_status(pid, "Uid").split()}, _status(pid, "CapPrm"), _status(pid, "NoNewPrivs")
+        is_ready, pid = _receive_json(self.run_channel) == "ready", self.child.pid
+        credentials = (
+            {*_status_field(pid, "Uid").split()},
+            _status_field(pid, "CapPrm"),
+            _status_field(pid, "NoNewPrivs"),
+        )
         members = self.cgroup.members()
-        if not (is_ready and powers == ({str(uid)}, "0" * 16, "1") and members.pids == {pid}):
+        if not (is_ready and credentials == ({str(uid)}, "0" * 16, "1") and members.pids == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
         if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
             raise Refused("the keeper has other children than the command; try again", "admission")
-        self.attempt.count(members)
+        self.attempt.note_members(members)
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
-        undo = self.attempt.undo
+        cleanup = self.attempt.cleanup
         if cancel is not None:
-            cancel = _borrow(undo, cancel)
-            self.alarms[cancel] = _CANCELLED
-        if cancel in _readable(self.alarms):
+            cancel = _duplicate(cleanup, cancel)
+            self.endings_by_fd[cancel] = _CANCELLED
+        if cancel in _readable(self.endings_by_fd):
             self.end_as(_CANCELLED)
             self.kill()
         else:
             if self.limits.tasks:
-                _require_room(self.counter, self.limits.tasks)
+                _require_pids_room(self.pids_cgroup, self.limits.tasks)
             journal.phase("released")
-            _heed_interrupts()
-            self.release(_timer(undo, self.limits.timeout or 0))
-        if self.ending is not _TRIPPED and self.tripped():  # it may have had a last word
-            self.end_as(_TRIPPED)
+            _refuse_if_interrupted()
+            self.release(_timerfd(cleanup, self.limits.timeout or 0))
+        if self.ending is not _USED_NETWORK and self.used_network():  # it may have had a last word
+            self.end_as(_USED_NETWORK)
         if self.limits.tasks:
-            denials = _read(f"{self.counter}/pids.events").split()[1]
+            denials = _read(f"{self.pids_cgroup}/pids.events").split()[1]
             self.attempt.note(tasks_limit_hit=denials != "0")
         self.attempt.note(exit_status=self.ending.status)
 
     def release(self, deadline: int) -> None:
         """Let the command go. The kill follows, unless the gate says that it never ran."""
-        self.alarms[deadline] = _DEADLINE
+        self.endings_by_fd[deadline] = _DEADLINE
         try:
-            self.wire.send(b"go")
+            self.run_channel.send(b"go")
             is_empty = self.await_ending(deadline)
         except Refused:
             raise
         except BaseException:
             self.kill()
             raise
-        self.kill(unaided=is_empty and self.ending.trigger == "exit")
+        self.kill(ended_by_itself=is_empty and self.ending.trigger == "exit")
 
-    def kill(self, unaided: bool = False) -> None:
+    def kill(self, ended_by_itself: bool = False) -> None:
         if _IS_COMMAND:
-            _hurry(self.attempt.undo)
+            _use_realtime_priority(self.attempt.cleanup)
         _kill(
-            self.attempt, self.keeper, self.cgroup, [self.child], None, unaided, self.list_escaped
+            self.attempt,
+            self.keeper,
+            self.cgroup,
+            [self.child],
+            None,
+            ended_by_itself,
+            self.list_escaped,
         )
 
     def list_escaped(self) -> set[int]:
         """The keeper is the subreaper, so every descendant of the command stays below it, in
         whichever cgroup. Another eggcracker may have moved them to kill them, so wait for that."""
         list_living = partial(_living_children, self.keeper.process.pid)
-        return set() if _wait(lambda: not list_living()) else list_living()
+        return set() if _wait_until(lambda: not list_living()) else list_living()
 
     def await_ending(self, deadline: int) -> bool:
         """Wait for the first ending, and then for as long as the workload is given to finish.
         Says whether it did."""
         grace = self.limits.grace
-        first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _LONGEST)
+        first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _MAX_SECONDS)
         self.end_as(first)
-        if first is _OVER:
-            status, last_cgroup = _hear(self.wire)
-            _wait(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
+        if first is _FINISHED:
+            status, last_cgroup = _receive_json(self.run_channel)
+            _wait_until(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
             last = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
-            if last not in (_OVER, _DEADLINE):  # the end of either time limit keeps the status
+            if last not in (_FINISHED, _DEADLINE):  # the end of either time limit keeps the status
                 self.end_as(last)
-            elif status == _KILLED and not last_cgroup.startswith(self.cgroup.directory):
+            elif status == _SIGKILL_STATUS and not last_cgroup.startswith(self.cgroup.directory):
                 self.end_as(_KILLED_ELSEWHERE)
             else:
                 self.end_as(_Ending("exit", status))
-        if grace and self.ending.warning:
-            self.alarms.pop(deadline, None)
-            _ask_to_end(self.keeper.host, self.cgroup, self.ending.warning)
+        if grace and self.ending.grace_signal:
+            self.endings_by_fd.pop(deadline, None)
+            _signal_cgroup(self.keeper.host, self.cgroup, self.ending.grace_signal)
             if self.ending.trigger == "signal":
-                self.deaf_until = monotonic() + _ECHO_SECONDS
+                self.ignore_signals_until = monotonic() + _REPEAT_SECONDS
             last = self.await_empty(grace)
-            if last is _TRIPPED:
+            if last is _USED_NETWORK:
                 self.end_as(last)
-        if grace and first not in (_TRIPPED, _KEEPER_LOST) and self.ending is not _KILLED_ELSEWHERE:
-            self.attempt.note(ended_within_grace=last is _OVER)
-        return last is _OVER
+        if (
+            grace
+            and first not in (_USED_NETWORK, _KEEPER_LOST)
+            and self.ending is not _KILLED_ELSEWHERE
+        ):
+            self.attempt.note(ended_within_grace=last is _FINISHED)
+        return last is _FINISHED
 
     def await_empty(self, seconds: float) -> _Ending:
-        return self.wait(self.is_empty, {self.cgroup.events: select.POLLPRI}, seconds)
+        return self.wait(self.is_empty, {self.cgroup.events_fd: select.POLLPRI}, seconds)
 
     def wait(self, is_over: Callable[[], bool], sign: Mapping[int, int], seconds: float) -> _Ending:
         """Sleep until there is a reason to kill. `sign` is the event that comes with `is_over`."""
-        fds = filter(None, [self.interrupts, self.tun, *self.alarms])
+        fds = filter(None, [self.interrupts, self.tun, *self.endings_by_fd])
         events = {**dict.fromkeys(fds, select.POLLIN), **sign}
         deadline = monotonic() + seconds
         while True:
             over = is_over()  # asked first, so that no packet of it is still to come
-            if self.tripped():
-                return _TRIPPED
+            if self.used_network():
+                return _USED_NETWORK
             number = _take_interrupt()
-            if number and monotonic() > self.deaf_until:
+            if number and monotonic() > self.ignore_signals_until:
                 return _Ending("signal", 128 + number, number)
             if over:
-                return _OVER
-            for fd in _readable(self.alarms):
-                return self.alarms.pop(fd)
+                return _FINISHED
+            for fd in _readable(self.endings_by_fd):
+                return self.endings_by_fd.pop(fd)
             left = deadline - monotonic()
             if left <= 0:
                 return _DEADLINE
             _poll(events, min(left, 86400))  # poll counts milliseconds in an int
 
-    def tripped(self) -> bool:
+    def used_network(self) -> bool:
         trip = None if self.tun is None else _next_packet(self.tun)
         self.attempt.note(**trip or {})
         return bool(trip)
@@ -1910,14 +1957,14 @@ def _take_interrupt() -> Optional[int]:
     return info.si_signo
 
 
-def _signalfd(undo: ExitStack, numbers: Iterable[int]) -> int:
+def _signalfd(cleanup: ExitStack, numbers: Iterable[int]) -> int:
     mask = struct.pack("Q120x", sum(1 << number - 1 for number in numbers))
-    return _closing(undo, _libc("signalfd", -1, mask, os.O_CLOEXEC))
+    return _close_later(cleanup, _libc("signalfd", -1, mask, os.O_CLOEXEC))
 
 
-def _timer(undo: ExitStack, seconds: float) -> int:
+def _timerfd(cleanup: ExitStack, seconds: float) -> int:
     """The kernel lets a long poll run up to 100 ms late, but not this. Zero never fires."""
-    timer = _closing(undo, _libc("timerfd_create", _CLOCK_BOOTTIME, os.O_CLOEXEC))
+    timer = _close_later(cleanup, _libc("timerfd_create", _CLOCK_BOOTTIME, os.O_CLOEXEC))
     itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 10**9), 10**9))
     _libc("timerfd_settime", timer, 0, itimerspec, None)
     return timer
@@ -1929,35 +1976,35 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
-def _keep_run(
+def _run_keeper_main(
     launch: "_Launch",
     streams: Mapping[int, int],
-    wire: socket.socket,
+    run_channel: socket.socket,
     host: _Host,
     unit: str,
     supervisor: int,
-    link: socket.socket,
+    channel: socket.socket,
 ) -> None:
     """Fork the gate, which so leads no session or group, as under timeout(1). Then keep it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    command = _fork(partial(_gate, launch, streams), wire)
+    command = _fork(partial(_confine_and_execute, launch, streams), run_channel)
     for fd in streams.values():
         os.close(fd)
     # The supervisor's one ping comes after the kill, so until then there is only reaping to do.
-    reap = partial(_reap_until, [link.fileno(), supervisor], host, command, wire)
+    reap = partial(_reap_until, [channel.fileno(), supervisor], host, command, run_channel)
     with suppress(OSError):
         reap()
-    _keep(host, unit, supervisor, link)
-    for twin in _twins(os.getpid(), unit):
-        _require_cleared(twin)
+    _keeper_main(host, unit, supervisor, channel)
+    for v1_cgroup in _v1_pids_cgroups(os.getpid(), unit):
+        _require_removed(v1_cgroup)
     reap()  # one last pass, for the killed, which no init may be there to reap
 
 
-def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.socket) -> None:
+def _reap_until(fds: Iterable[int], host: _Host, command: int, run_channel: socket.socket) -> None:
     """Reap until one of these is readable. Tell the supervisor how and where the command ended."""
-    with ExitStack() as undo:
-        deaths = _signalfd(undo, [signal.SIGCHLD])
+    with ExitStack() as cleanup:
+        deaths = _signalfd(cleanup, [signal.SIGCHLD])
         ready: set[int] = set()
         while not ready:
             ready = _readable([deaths, *fds], -1) - {deaths}
@@ -1966,7 +2013,7 @@ def _reap_until(fds: Iterable[int], host: _Host, command: int, wire: socket.sock
                 for end in iter(lambda: os.waitid(os.P_ALL, 0, _PEEK), None):
                     if end.si_pid == command:
                         status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
-                        _tell(wire, [status, _where(host.mount, command)])
+                        _send_json(run_channel, [status, _cgroup_folder(host.mount, command)])
                     os.waitpid(end.si_pid, 0)
 
 
@@ -1976,30 +2023,34 @@ _PR_SET_NO_NEW_PRIVS = 38
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 
 
-def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) -> None:
+def _confine_and_execute(
+    launch: "_Launch", streams: Mapping[int, int], run_channel: socket.socket
+) -> None:
     """Give up every power, and run the command only on hearing "go"."""
-    wire.settimeout(60)
-    _tell(wire, os.getpid())
+    run_channel.settimeout(60)
+    _send_json(run_channel, os.getpid())
     try:
-        tun = None if launch.allow else _go_offline(launch)
+        tun = None if launch.allow else _enter_offline_network(launch)
         if os.geteuid() == 0:
-            _become(launch.account.pw_uid, launch.groups)
+            _set_user(launch.account.pw_uid, launch.groups)
         _drop_capabilities()
     except OSError as error:
-        reason = f"cannot confine it: {error}; {_advice('see --preflight-only')}"
+        reason = f"cannot confine it: {error}; {_privilege_advice('see --preflight-only')}"
         raise Refused(reason, "admission") from None
     finally:
-        wire.recv(16)  # even on a failure, we must keep our pid until we have been moved by it
+        run_channel.recv(
+            16
+        )  # even on a failure, we must keep our pid until we have been moved by it
     try:
         if launch.cwd:
             os.chdir(launch.cwd)
     except OSError as error:
         raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
     programs = _find_programs(launch)  # On NFS, root may not see what the user can.
-    _tell(wire, "ready")
+    _send_json(run_channel, "ready")
     if tun is not None:
-        socket.send_fds(wire, [b"tun"], [tun])
-    if wire.recv(16) != b"go":
+        socket.send_fds(run_channel, [b"tun"], [tun])
+    if run_channel.recv(16) != b"go":
         raise Refused("it was never released; try again", "admission")
 
     for number, fd in streams.items():
@@ -2013,7 +2064,7 @@ def _gate(launch: "_Launch", streams: Mapping[int, int], wire: socket.socket) ->
 def _execute(launch: "_Launch", programs: list[str]) -> NoReturn:
     """As execvp does, pass over a file that cannot be executed, in favour of a later one."""
     env = {
-        "PATH": _PATH,
+        "PATH": _SYSTEM_PATH,
         "HOME": launch.account.pw_dir,
         "USER": launch.account.pw_name,
         "LANG": "C.UTF-8",
@@ -2073,25 +2124,28 @@ def _plan_launch(request: _Request) -> _Launch:
     if isinstance(argv, (str, bytes, os.PathLike)) or not argv:
         fix = "give its words after --" if _IS_COMMAND else "give argv as a list of its words"
         raise Refused(f"there is no command; {fix}", "bad_value")
-    words = [_text("argv", word) for word in argv]
-    env = {_text("env", name): _text("env", value) for name, value in dict(env or {}).items()}
-    folder = "" if cwd is None else _text("cwd", cwd)
+    words = [_require_text("argv", word) for word in argv]
+    env = {
+        _require_text("env", name): _require_text("env", value)
+        for name, value in dict(env or {}).items()
+    }
+    folder = "" if cwd is None else _require_text("cwd", cwd)
     if cwd is not None and not folder:
         raise Refused("cwd is empty; give a folder", "bad_value")
     if user is None:
-        user = os.geteuid() or _sudo_caller() or _NOBODY
-    account = _account(user)
+        user = os.geteuid() or _sudo_uid() or _NOBODY
+    account = _find_account(user)
     if os.geteuid() not in (0, account.pw_uid):
         raise Refused("only root can run a command as another user; use sudo", "privilege")
     groups = [gid for gid in os.getgrouplist(account.pw_name, account.pw_gid) if gid != 0]
 
     name = words[0]
-    places = [""] if "/" in name else env.get("PATH", _PATH).split(":")
+    places = [""] if "/" in name else env.get("PATH", _SYSTEM_PATH).split(":")
     programs = [os.path.join(place, name) for place in places if name]
     return _Launch(words, programs, account, groups or [_NOBODY], env, bool(allow), block, folder)
 
 
-def _text(argument: str, value: Any) -> str:
+def _require_text(argument: str, value: Any) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or "\0" in os.fsdecode(value):
         found = type(value).__name__
         raise Refused(
@@ -2100,11 +2154,11 @@ def _text(argument: str, value: Any) -> str:
     return os.fsdecode(value)
 
 
-def _sudo_caller() -> int:
+def _sudo_uid() -> int:
     return int(os.environ.get("SUDO_UID", 0))
 
 
-def _account(user: Union[str, int]) -> pwd.struct_passwd:
+def _find_account(user: Union[str, int]) -> pwd.struct_passwd:
     """Look up a name or a uid. A uid needs no account."""
     name = str(user)
     if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32 - 1:
@@ -2144,10 +2198,10 @@ def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> 
         if not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
             raise Refused(f"{tasks!r} is no limit on tasks; give a number like 200", "bad_value")
         _require_nproc_room(tasks)  # before a journal is used up, and again before the release
-    return _Limits(tasks, _seconds(timeout or None), _seconds(grace))
+    return _Limits(tasks, _parse_duration(timeout or None), _parse_duration(grace))
 
 
-def _seconds(duration: _Duration) -> Optional[float]:
+def _parse_duration(duration: _Duration) -> Optional[float]:
     """Read a duration as timeout(1) does: a number as C spells it, and then perhaps a unit."""
     if duration is None:
         return None
@@ -2162,8 +2216,8 @@ def _seconds(duration: _Duration) -> Optional[float]:
     with suppress(OverflowError):
         number = float.fromhex(parts["number"]) if parts["hex"] else float(parts["number"])
         seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
-        return min(max(seconds, 1e-9), _LONGEST)  # too small for a float is still not zero
-    return _LONGEST
+        return min(max(seconds, 1e-9), _MAX_SECONDS)  # too small for a float is still not zero
+    return _MAX_SECONDS
 
 
 def _scope_settings(limits: _Limits) -> Iterator[str]:
@@ -2181,12 +2235,12 @@ def _limit_tasks(directory: str, tasks: int) -> None:
     _write(f"{directory}/pids.max", tasks)
 
 
-def _require_room(directory: str, tasks: int) -> None:
+def _require_pids_room(directory: str, tasks: int) -> None:
     """The limit must be around the waiting child, and no other may bite before it does."""
     waiting = int(_read(f"{directory}/pids.current"))  # The child may have threads until its exec.
     if _read(f"{directory}/pids.max") != f"{tasks}\n" or not waiting:
         raise Refused("the limit did not read back as set; try again", "task_limit")
-    for above in map(os.path.dirname, _above(directory, "pids.max")):
+    for above in map(os.path.dirname, _files_above(directory, "pids.max")):
         most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
         if most != "max\n" and int(most) - int(used) + waiting < tasks:  # both count the child
             raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
@@ -2221,32 +2275,32 @@ def _require_open(**given: Any) -> None:
             raise Refused(reason, "bad_value") from None
 
 
-def _lend_streams(undo: ExitStack, given: Iterable[_Stream], uid: int) -> dict[int, int]:
+def _prepare_streams(cleanup: ExitStack, given: Iterable[_Stream], uid: int) -> dict[int, int]:
     """The descriptors that are to be the command's 0 to 2. `undo` leaves them as they were."""
     streams: dict[int, int] = {}
     for number, stream in enumerate(given):
         if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):  # closed, or close-on-exec
             continue
         if stream == _DEVNULL:
-            stream = _open(undo, os.devnull, os.O_RDWR)
+            stream = _open(cleanup, os.devnull, os.O_RDWR)
         elif stream == _TO_STDOUT:
             stream = streams.get(_STDOUT)
-        fd = _borrow(undo, number if stream is None else stream)
+        fd = _duplicate(cleanup, number if stream is None else stream)
         if _in_background(fd):
-            fd = _borrow(undo, _stand_in(undo, number, fd))
+            fd = _duplicate(cleanup, _open_background_stream(cleanup, number, fd))
         if os.isatty(fd) and not _in_background(fd):
-            undo.callback(_restore_modes, fd, termios.tcgetattr(fd))
+            cleanup.callback(_restore_modes, fd, termios.tcgetattr(fd))
         if os.get_blocking(fd):  # We never set O_NONBLOCK, since it may have been another job's.
-            undo.callback(os.set_blocking, fd, True)
+            cleanup.callback(os.set_blocking, fd, True)
         with suppress(PermissionError):
-            _let_reopen(undo, fd, uid)
+            _allow_reopening(cleanup, fd, uid)
         streams[number] = fd
     return streams
 
 
-def _borrow(undo: ExitStack, given: Union[int, _File]) -> int:
+def _duplicate(cleanup: ExitStack, given: Union[int, _File]) -> int:
     """Our own copy of a descriptor, clear of the numbers 0 to 2."""
-    return _closing(undo, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
+    return _close_later(cleanup, fcntl.fcntl(given, fcntl.F_DUPFD_CLOEXEC, _STDERR + 1))
 
 
 def _in_background(fd: int) -> bool:
@@ -2255,34 +2309,36 @@ def _in_background(fd: int) -> bool:
     return False
 
 
-def _stand_in(undo: ExitStack, number: int, fd: int) -> int:
+def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
     """Job control does not reach another session, so in the background the command gets streams
     that cannot read the keyboard."""
     monitor = os.getsid(0)
     with suppress(OSError):
         # In a pipeline we only seem to be in the background: sudo has given us a terminal of its
         # own, and holds on to it until we read. It cannot see the command do so.
-        if os.tcgetpgrp(fd) == monitor and _proc(monitor, "comm").startswith("sudo"):
+        if os.tcgetpgrp(fd) == monitor and _read_proc(monitor, "comm").startswith("sudo"):
             if number != _STDIN:
                 return fd
             sudo = _parent(monitor)
             if _stat(sudo).group == _stat(sudo).foreground:  # so its standard input is the keyboard
-                return _open(undo, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
-    return _open(undo, os.devnull) if number == _STDIN else _open(undo, "/dev/tty", os.O_WRONLY)
+                return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
+    return (
+        _open(cleanup, os.devnull) if number == _STDIN else _open(cleanup, "/dev/tty", os.O_WRONLY)
+    )
 
 
-def _let_reopen(undo: ExitStack, fd: int, uid: int) -> None:
+def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
     """To write to /dev/stderr is to open it again. Only its holders can reach an anonymous pipe."""
     name, before = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
     if before.st_uid == uid or before.st_mode & stat.S_IWOTH:
         return
     if name.startswith("pipe:"):
         os.fchmod(fd, 0o666)
-        undo.callback(os.fchmod, fd, before.st_mode)
-    elif re.fullmatch(r"/dev/pts/\d+", name) and uid == _sudo_caller() != 0:
+        cleanup.callback(os.fchmod, fd, before.st_mode)
+    elif re.fullmatch(r"/dev/pts/\d+", name) and uid == _sudo_uid() != 0:
         os.fchown(fd, uid, -1)
-        undo.callback(os.fchmod, fd, before.st_mode)
-        undo.callback(os.fchown, fd, before.st_uid, before.st_gid)
+        cleanup.callback(os.fchmod, fd, before.st_mode)
+        cleanup.callback(os.fchown, fd, before.st_uid, before.st_gid)
 
 
 def _restore_modes(fd: int, modes: list[Any]) -> None:
@@ -2321,18 +2377,18 @@ _DNS_PORT = 53
 _DNS_NO_SUCH_NAME = 0x8083  # the flags that turn a query into that answer
 _UDP_AND_DNS = struct.Struct("!6H")  # both ports, length, checksum; id, flags
 # A query for the name of 127.*, 192.0.0.8, ::1, fd65:6767:* or fe80:*. Each label has its length.
-_OWN_ADDRESS = re.compile(
+_OWN_REVERSE_LOOKUP = re.compile(
     rb"(?is)(\x03127|.8.0.0.192)\x07in-addr\x04arpa\0"
     rb"|(\x011(.0){31}|.7.6.7.6.5.6.d.f|.0.8.e.f)\x03ip6\x04arpa\0"
 )
 
 
-def _go_offline(launch: _Launch) -> Optional[int]:
+def _enter_offline_network(launch: _Launch) -> Optional[int]:
     """Enter a network with loopback. Unless blocked, all else leads to the TUN device returned."""
-    _unshare()
+    _unshare_network()
     if not _is_loopback_name(socket.gethostname()):
         socket.sethostname("localhost")  # A lookup of the host's own name must send no DNS query.
-    _bring_up("lo")
+    _set_link_up("lo")
     with suppress(OSError):  # In a container, /proc/sys may be read-only.
         gid = os.getegid() if os.geteuid() else launch.groups[0]
         _write("/proc/sys/net/ipv4/ping_group_range", f"{gid} {gid}")
@@ -2367,11 +2423,11 @@ def _make_tun() -> int:
         tun, _TUNSETPERSIST, 1
     )  # It then goes with the namespace. A close would wait 30 ms.
     fcntl.ioctl(tun, _TUNSETLINK, _ARPHRD_ETHER)  # Otherwise getifaddrs gives it a null address.
-    _bring_up(_TUN_NAME)
+    _set_link_up(_TUN_NAME)
     return tun
 
 
-def _unshare() -> None:
+def _unshare_network() -> None:
     """Enter new network and UTS namespaces. Without root that takes a user namespace."""
     uid, gid = os.geteuid(), os.getegid()
     try:
@@ -2392,7 +2448,7 @@ def _unshare() -> None:
         ) from error
 
 
-def _bring_up(device: str) -> None:
+def _set_link_up(device: str) -> None:
     ifinfomsg = struct.pack("4xIII", socket.if_nametoindex(device), _IFF_UP, _IFF_UP)
     _netlink(_RTM_SETLINK, ifinfomsg)
 
@@ -2423,11 +2479,11 @@ def _netlink(kind: int, body: bytes) -> None:
         raise OSError(-error, os.strerror(-error), "netlink")
 
 
-def _receive_tun(undo: ExitStack, wire: socket.socket) -> int:
+def _receive_tun(cleanup: ExitStack, run_channel: socket.socket) -> int:
     """socket.recv_fds drops its flags, and a host's children would inherit the descriptor."""
-    _, rights, _, _ = wire.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    _, rights, _, _ = run_channel.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     for _, _, data in rights:
-        return _closing(undo, *struct.unpack("i", data))
+        return _close_later(cleanup, *struct.unpack("i", data))
     raise Refused("the boundary's descriptor did not arrive; check ulimit -n", "admission")
 
 
@@ -2460,7 +2516,7 @@ def _judge_packet(tun: int, packet: bytes) -> Optional[_Json]:
     header, payload = packet[:start], packet[start:]
     name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}.get(protocol)
     port = name and int.from_bytes(payload[2:4], "big")
-    if (name, port) == ("udp", _DNS_PORT) and _OWN_ADDRESS.search(payload):
+    if (name, port) == ("udp", _DNS_PORT) and _OWN_REVERSE_LOOKUP.search(payload):
         # Swapping addresses and ports changes neither checksum, and the flags change one.
         asker, _, length, checksum, query, flags = _UDP_AND_DNS.unpack_from(payload)
         checksum = (checksum - _DNS_NO_SUCH_NAME) % 0xFFFF or 0xFFFF
@@ -2484,27 +2540,27 @@ from typing import cast
 
 def _examine(path: str, parse: Callable[[int], _T], flags: int = 0) -> Optional[_T]:
     """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
-    with ExitStack() as undo:
-        return _examine_held(undo, _open(undo, path, _O_PATH), parse, flags)
+    with ExitStack() as cleanup:
+        return _examine_fd(cleanup, _open(cleanup, path, _O_PATH), parse, flags)
 
 
-def _examine_held(
-    undo: ExitStack, held: int, parse: Callable[[int], _T], flags: int
+def _examine_fd(
+    cleanup: ExitStack, held: int, parse: Callable[[int], _T], flags: int
 ) -> Optional[_T]:
     info = os.fstat(held)
     # To read in /proc or /sys can consume something. Their files claim no size, or one page.
     is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
     if is_virtual or not stat.S_ISREG(info.st_mode):
         return None
-    return parse(_open(undo, f"/proc/self/fd/{held}", os.O_NONBLOCK | flags))
+    return parse(_open(cleanup, f"/proc/self/fd/{held}", os.O_NONBLOCK | flags))
 
 
 def _list_folder(path: str, flags: int = 0) -> list[str]:
-    with ExitStack() as undo:
-        return os.listdir(_open(undo, path, os.O_DIRECTORY | flags))
+    with ExitStack() as cleanup:
+        return os.listdir(_open(cleanup, path, os.O_DIRECTORY | flags))
 
 
-def _identity(info: os.stat_result) -> str:
+def _file_identity(info: os.stat_result) -> str:
     """A name that follows the content, since an owner cannot set ctime. Marks store this form."""
     return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
@@ -2520,17 +2576,17 @@ def _cached(parse: Callable[[int], _T], fd: int) -> _T:
     """Parse each content once, however often it is opened."""
     info = os.fstat(fd)
     with suppress(KeyError):
-        return cast(_T, _parsed[parse, _identity(info)])
+        return cast(_T, _parsed[parse, _file_identity(info)])
     is_settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
     answer = parse(fd)
     if len(_parsed) >= _REMEMBERED_FILES:
         _parsed.clear()
     if is_settled:
-        _parsed[parse, _identity(info)] = answer
+        _parsed[parse, _file_identity(info)] = answer
     return answer
 
 
-def _pieces(fd: int, start: int, size: int) -> Iterator[bytes]:
+def _read_pieces(fd: int, start: int, size: int) -> Iterator[bytes]:
     """A stretch of a file, in pieces that overlap by more than any text that we look for."""
     for at in range(start, start + size, _MIB // 4 - 256):
         yield os.pread(fd, min(_MIB // 4, start + size - at), at)
@@ -2538,10 +2594,10 @@ def _pieces(fd: int, start: int, size: int) -> Iterator[bytes]:
 
 # ---- Models ----
 
-_LONGEST_HEADER = 100_000_000  # the limit of safetensors itself, and more than GGUF's metadata
+_MAX_HEADER_SIZE = 100_000_000  # the limit of safetensors itself, and more than GGUF's metadata
 
 
-class _Holds(enum.Enum):
+class _Content(enum.Enum):
     WEIGHTS = enum.auto()
     INDEX = enum.auto()  # the first shard of a split GGUF, with the tensors in the others
     DATA = enum.auto()  # tensors that are no evidence of a model, as in a data set or a cache
@@ -2549,7 +2605,7 @@ class _Holds(enum.Enum):
 
 class _Model(NamedTuple):
     format: str
-    holds: _Holds
+    holds: _Content
     identity: str
     info: os.stat_result
     path: str
@@ -2559,36 +2615,36 @@ class _Model(NamedTuple):
 def _model(fd: int) -> Optional[_Model]:
     head = os.pread(fd, 24, 0)  # this is all that nearly every file costs
     if head.startswith(b"GGUF"):
-        name, holds = "gguf", _cached(_gguf_holds, fd)
+        name, holds = "gguf", _cached(_gguf_content, fd)
     elif head[7:8] == b"\0" and head[8:].lstrip()[:1] in (b"{", b""):
-        name, holds = "safetensors", _cached(_safetensors_holds, fd)
+        name, holds = "safetensors", _cached(_safetensors_content, fd)
     else:
         return None
     info = os.fstat(fd)
-    path = _brief(os.readlink(f"/proc/self/fd/{fd}"))
-    return _Model(name, holds, _identity(info), info, path) if holds else None
+    path = _short_text(os.readlink(f"/proc/self/fd/{fd}"))
+    return _Model(name, holds, _file_identity(info), info, path) if holds else None
 
 
-def _gguf_holds(fd: int) -> Optional[_Holds]:
+def _gguf_content(fd: int) -> Optional[_Content]:
     size, head = os.fstat(fd).st_size, os.pread(fd, 24, 0)
     for order in "<>" if len(head) == 24 else "":
         version, tensors = struct.unpack_from(f"{order}4xIQ", head)
         if version in (2, 3) and 0 < tensors < size:
-            return _Holds.WEIGHTS
-        metadata = _pieces(fd, 0, min(size, _LONGEST_HEADER))
+            return _Content.WEIGHTS
+        metadata = _read_pieces(fd, 0, min(size, _MAX_HEADER_SIZE))
         if version in (2, 3) and any(b"split.tensors.count" in piece for piece in metadata):
-            return _Holds.INDEX
+            return _Content.INDEX
     return None
 
 
-def _safetensors_holds(fd: int) -> Optional[_Holds]:
+def _safetensors_content(fd: int) -> Optional[_Content]:
     size, length = os.fstat(fd).st_size, int.from_bytes(os.pread(fd, 8, 0), "little")
     holds = None
-    for piece in _pieces(fd, 8, length) if length <= min(_LONGEST_HEADER, size - 8) else ():
+    for piece in _read_pieces(fd, 8, length) if length <= min(_MAX_HEADER_SIZE, size - 8) else ():
         if re.search(rb'"data_offsets"\s*:\s*\[', piece):  # in a JSON string, quotes are escaped
-            holds = _Holds.DATA
+            holds = _Content.DATA
             if size >= _MIB and re.search(rb'[".]weight"\s*:\s*\{', piece):
-                return _Holds.WEIGHTS
+                return _Content.WEIGHTS
     return holds
 
 
@@ -2723,7 +2779,7 @@ class _Elf:
         """Search the start of each segment of constants. Code counts only if it comes last."""
         fixed = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
         for segment in [each for each in fixed[:-1] if not each.flags & _PF_X] + fixed[-1:]:
-            pieces = _pieces(self.fd, segment.offset, min(segment.size, head))
+            pieces = _read_pieces(self.fd, segment.offset, min(segment.size, head))
             if any(text in piece for piece in pieces):
                 return True
         return False
@@ -2734,24 +2790,26 @@ class _Elf:
 from collections import Counter
 
 _OUTPUT_WORDS = {"out", "output", "outfile", "save"}
-_MOST_ENTRIES = 1024  # Only this many files are looked at in a folder that an argument names.
+_MAX_ENTRIES = 1024  # Only this many files are looked at in a folder that an argument names.
 _OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
-_MOST_MODELS = 500  # in one approval, so that their identities fit in a mark
-_LARGEST_RECORD = 4 * _MIB
+_MAX_MODELS = 500  # in one approval, so that their identities fit in a mark
+_MAX_RECORD_SIZE = 4 * _MIB
 _PATH_MAX = 4096
 
 
-class _Permit(NamedTuple):
+class _Allowance(NamedTuple):
     """What a process may load."""
 
-    otherwise: str  # why any other model is not approved, and what to do
+    why_not: str  # why any other model is not approved, and what to do
     identities: Collection[str] = ()  # of the very files that were checked at the gate
     digests: Collection[str] = ()
     arguments: Collection[str] = ()
     name: Optional[str] = None
 
 
-_NO_PERMIT = _Permit("it was not started by `run --approval`; approve it, and start it that way")
+_NOT_APPROVED = _Allowance(
+    "it was not started by `run --approval`; approve it, and start it that way"
+)
 
 
 class _Approvals:
@@ -2777,11 +2835,11 @@ class _Approvals:
         try:
             approved = _find_models(models)
             _require_named_models(launch, approved)
-            record = _record(name, _bind(_pin(launch), approved))
+            record = _make_record(name, _make_binding(_with_one_program(launch), approved))
             text = json.dumps(record, indent=2)
             if not record["binding"]["executable"]:
                 raise Refused(f"{launch.argv[0]} is no program; check it", "not_executable")
-            if len(text) >= _LARGEST_RECORD:
+            if len(text) >= _MAX_RECORD_SIZE:
                 raise Refused("the record would pass 4 MiB; shorten the command", "bad_value")
             self.store(path, text)
         except OSError as error:
@@ -2791,16 +2849,18 @@ class _Approvals:
 
     def store(self, path: str, text: str) -> None:
         """Whole or not at all, and never over another. A failure leaves no draft or new folder."""
-        with ExitStack() as undo:
+        with ExitStack() as cleanup:
             for slash in re.finditer("(?<=.)/", path):
                 folder = path[: slash.start()]
                 if _is_gone(folder):
                     os.mkdir(folder, 0o700 if folder == self.folder else 0o755)
-                    undo.callback(_LIBC.rmdir, os.fsencode(folder))  # which fails if it is in use
-            _require_fixed(self.folder)
+                    cleanup.callback(
+                        _LIBC.rmdir, os.fsencode(folder)
+                    )  # which fails if it is in use
+            _require_unreplaceable(self.folder)
             draft = f"{path}.{os.getpid()}"
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                undo.callback(os.unlink, draft)
+                cleanup.callback(os.unlink, draft)
                 print(text, file=file, flush=True)
                 os.fsync(file)
             os.link(draft, path)
@@ -2808,18 +2868,18 @@ class _Approvals:
     def revoke(self, name: str) -> _Json:
         """Runs are found by their marks alone, so this can be repeated once the record is gone."""
         path = self.path(name)
-        _require(_check(*row) for row in _REQUIRED)
+        _require(_run_check(*row) for row in _REQUIRED_CHECKS)
         mount = _find_host().mount
-        sees_all = _require_sight_of_marks(mount)
-        with ExitStack() as undo:
+        sees_all = _require_visible_runs(mount)
+        with ExitStack() as cleanup:
             record = None
             with suppress(FileNotFoundError, NotADirectoryError):
-                record = _open(undo, path, _O_PATH | os.O_NOFOLLOW)
+                record = _open(cleanup, path, _O_PATH | os.O_NOFOLLOW)
                 os.unlink(path)
             kills, doubts = self.end_runs(mount, name)
             if record is None and not kills and not doubts:
                 raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-            if not sees_all and (record is None or not _wait(lambda: _is_unlocked(record))):
+            if not sees_all and (record is None or not _wait_until(lambda: _is_unlocked(record))):
                 doubts.append("a run may be alive outside this cgroup namespace")
         if record is not None:
             _sync_folder(path)
@@ -2837,13 +2897,15 @@ class _Approvals:
         runs, kills, doubts = [], [], []
         try:
             # We make cgroups by path, so none of ours has one that is too long to use.
-            for directory in _walk(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
-                if directory.endswith("/target") and any(map(is_ours, _read_marks(directory))):
+            for directory in _walk_cgroups(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
+                if directory.endswith("/target") and any(
+                    map(is_ours, _parse_approval_xattrs(directory))
+                ):
                     runs.append(directory)
         except OSError as error:
             doubts.append(f"not every cgroup could be read ({error})")
         for directory in runs:
-            receipt, failure = _outcome(partial(kill_cgroup, directory))
+            receipt, failure = _catch_failure(partial(kill_cgroup, directory))
             if isinstance(failure, Refused) and _is_gone(directory):
                 continue  # it has ended by itself, and only an empty cgroup can be removed
             kills.append(receipt)
@@ -2858,14 +2920,14 @@ class _Approvals:
         except FileNotFoundError:
             pass
         except NotADirectoryError:
-            problems.append(f"{_brief(self.folder)} is not a folder; move it away")
+            problems.append(f"{_short_text(self.folder)} is not a folder; move it away")
         for file in files:
             try:
                 if not file.endswith(".json"):
                     raise Refused(f"{self.folder}/{file} is no record; move it away")
                 records.append(self.load(file.removesuffix(".json")))
             except (Refused, OSError) as problem:
-                problems.append(_brief(problem))
+                problems.append(_short_text(problem))
         return {"approvals": records, "problems": problems}
 
     def path(self, name: str) -> str:
@@ -2878,20 +2940,20 @@ class _Approvals:
         path = self.path(name)
         missing = (FileNotFoundError, NotADirectoryError)
         with suppress(*missing, ValueError, LookupError, TypeError, RecursionError):
-            _require_fixed(self.folder)
-            _require_fixed(path)
-            text = _examine(path, lambda fd: os.read(fd, _LARGEST_RECORD))
+            _require_unreplaceable(self.folder)
+            _require_unreplaceable(path)
+            text = _examine(path, lambda fd: os.read(fd, _MAX_RECORD_SIZE))
             record: _Json = json.loads(text or "")
-            if record == _record(name, record["binding"]):
+            if record == _make_record(name, record["binding"]):
                 return record
         raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
 
-    def permit(self, run: str) -> _Permit:
+    def allowance(self, run: str) -> _Allowance:
         """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
         if _missing_capabilities("CAP_SYS_ADMIN") and self.listing()["approvals"]:
             raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
-        otherwise, identities, digests, arguments, name = _NO_PERMIT.otherwise, [], [], [], None
-        for mark in _read_marks(run):  # The cgroup of a kill can have several.
+        why_not, identities, digests, arguments, name = _NOT_APPROVED.why_not, [], [], [], None
+        for mark in _parse_approval_xattrs(run):  # The cgroup of a kill can have several.
             problem = f"is revoked or damaged, or is not in {self.folder}; check --state-dir"
             with suppress(Refused):
                 record = self.load(mark["name"])
@@ -2901,10 +2963,10 @@ class _Approvals:
                     name = mark["name"]
                     identities += mark["models"]
                     digests += record["binding"]["models"].values()
-                    arguments += _named(record["binding"]["arguments"])
-            otherwise = _brief(f"its approval {mark['name']} {problem}")
+                    arguments += _possible_paths(record["binding"]["arguments"])
+            why_not = _short_text(f"its approval {mark['name']} {problem}")
         os.stat(run)  # If the cgroup is gone or out of sight, we cannot tell, so this raises.
-        return _Permit(otherwise, identities, digests, set(arguments), name)
+        return _Allowance(why_not, identities, digests, set(arguments), name)
 
 
 class _ApprovedLaunch:
@@ -2922,25 +2984,29 @@ class _ApprovedLaunch:
                 env={**binding["env"], **(request.env or {})},
                 allow_network=request.allow_network or is_online,
             )
-        self.launch = _pin(_plan_launch(request))
+        self.launch = _with_one_program(_plan_launch(request))
         # Taken before the digests, so that a model swapped in between fails one or the other.
         models = {path: _model_at(path) for path in binding["models"]}
         self.identities = [model.identity for model in models.values() if model]
-        now = _bind(self.launch, [os.path.realpath(path) for path in models if models[path]])
+        now = _make_binding(
+            self.launch, [os.path.realpath(path) for path in models if models[path]]
+        )
         _require_same(now, binding)
 
-    def mark(self, undo: ExitStack, cgroup: _Cgroup) -> None:
+    def mark(self, cleanup: ExitStack, cgroup: _Cgroup) -> None:
         """Mark, and then read the record again. `revoke` deletes the record and then looks for
         marks, so one of the two sees the other."""
         name, seal = self.record["name"], self.record["seal"]
         path = self.approvals.path(name)
         mark = {"path": path, "name": name, "seal": seal, "models": self.identities}
         os.setxattr(
-            cgroup.path, _MARK, json.dumps({**mark, "folder": self.approvals.inode}).encode()
+            cgroup.path,
+            _APPROVAL_XATTR,
+            json.dumps({**mark, "folder": self.approvals.inode}).encode(),
         )
         with suppress(FileNotFoundError):  # which the load below refuses
             # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
-            fcntl.flock(_open(undo, path), fcntl.LOCK_SH)
+            fcntl.flock(_open(cleanup, path), fcntl.LOCK_SH)
         if self.approvals.load(name) != self.record:
             raise Refused(f"{name} has just been revoked; see `approvals`", "approval")
 
@@ -2948,12 +3014,12 @@ class _ApprovedLaunch:
 _Part5.check_approval = _ApprovedLaunch
 
 
-def _record(name: str, binding: _Json) -> _Json:
+def _make_record(name: str, binding: _Json) -> _Json:
     seal = hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()
     return {"format": 1, "name": name, "binding": binding, "seal": seal}
 
 
-def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
+def _make_binding(launch: _Launch, models: Iterable[str]) -> _Json:
     """All that an approval binds. Any named file that is not a model might be a script."""
     uid = launch.account.pw_uid
     if uid == 0:
@@ -2966,7 +3032,7 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
         for name in names:
             path = os.path.join(os.getcwd(), launch.cwd, name)
             if os.path.isfile(path) and os.path.realpath(path) not in digests:
-                _require_fixed(path, uid)
+                _require_unreplaceable(path, uid)
                 files[os.path.realpath(path)] = _digest_at(path)
         return files
 
@@ -2978,7 +3044,9 @@ def _bind(launch: _Launch, models: Iterable[str]) -> _Json:
         "env": launch.env,
         "allow_network": launch.allow,
         "executable": bound(programs),
-        "files": bound(name for name in _named(launch.argv) if name not in programs + _OWN_OUTPUT),
+        "files": bound(
+            name for name in _possible_paths(launch.argv) if name not in programs + _OWN_OUTPUT
+        ),
         "models": digests,
     }
 
@@ -2994,14 +3062,14 @@ def _require_same(now: _Json, approved: _Json) -> None:
         raise Refused(reason, "approval")
 
 
-def _named(argv: list[str]) -> list[str]:
+def _possible_paths(argv: list[str]) -> list[str]:
     """What could be a path: each argument, and the value in --option=value."""
     return [text for word in argv[1:] for text in (word, word.partition("=")[2]) if text]
 
 
-def _input_names(argv: list[str]) -> list[str]:
+def _input_paths(argv: list[str]) -> list[str]:
     """What could be a path, but for the values of -o, --output and the like."""
-    words = Counter(_named(argv))
+    words = Counter(_possible_paths(argv))
     for word, following in zip(argv, argv[1:]):
         option, equals, value = word.partition("=")
         is_long = option.startswith("--") and _OUTPUT_WORDS & set(re.split("[_-]", option))
@@ -3010,7 +3078,7 @@ def _input_names(argv: list[str]) -> list[str]:
     return [word for word, count in words.items() if count > 0]
 
 
-def _pin(launch: _Launch) -> _Launch:
+def _with_one_program(launch: _Launch) -> _Launch:
     """An approval binds one executable, so the gate must not go on to another."""
     programs = _find_programs(launch, launch.cwd)
     for program in programs:
@@ -3020,21 +3088,21 @@ def _pin(launch: _Launch) -> _Launch:
     return launch._replace(programs=programs[:1])
 
 
-def _require_fixed(path: str, uid: Optional[int] = None, above: bool = False) -> None:
+def _require_unreplaceable(path: str, uid: Optional[int] = None, above: bool = False) -> None:
     """Refuse a path that this user, or with None anyone but root, could change or redirect."""
     info = os.lstat(path)
     parent = os.path.dirname(path)
     owned = info.st_uid != 0 if uid is None else info.st_uid == uid
     shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     if stat.S_ISLNK(info.st_mode):
-        _require_fixed(os.path.join(parent, os.readlink(path)), uid, above)
+        _require_unreplaceable(os.path.join(parent, os.readlink(path)), uid, above)
         shared = False
     if above and info.st_mode & stat.S_ISVTX:  # others can add names there, but not replace ours
         shared = False
     if owned or shared:
         raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
     if parent != path:
-        _require_fixed(parent, uid, above=True)
+        _require_unreplaceable(parent, uid, above=True)
 
 
 def _digest(fd: int, on_progress: Callable[[], None] = lambda: None) -> str:
@@ -3046,8 +3114,8 @@ def _digest(fd: int, on_progress: Callable[[], None] = lambda: None) -> str:
 
 
 def _digest_at(path: str) -> str:
-    with ExitStack() as undo:
-        return _digest(_open(undo, path))
+    with ExitStack() as cleanup:
+        return _digest(_open(cleanup, path))
 
 
 def _model_at(path: str) -> Optional[_Model]:
@@ -3073,30 +3141,30 @@ def _find_models(paths: Iterable[str]) -> set[str]:
             reason = f"{given} is no GGUF or safetensors model, and holds none; check it"
             raise Refused(reason, "bad_value")
         found |= models
-    if len(found) > _MOST_MODELS:
-        raise Refused(f"that is more than {_MOST_MODELS} models; name fewer", "bad_value")
+    if len(found) > _MAX_MODELS:
+        raise Refused(f"that is more than {_MAX_MODELS} models; name fewer", "bad_value")
     return found
 
 
 def _require_named_models(launch: _Launch, approved: set[str]) -> None:
     """Refuse a command that names a model which is not approved, since `watch` would kill it.
     A folder counts if it holds models, and none of them is approved."""
-    for name in _input_names(launch.argv):
+    for name in _input_paths(launch.argv):
         paths = [name]
         if os.path.isdir(name):
-            paths = [f"{name}/{entry}" for entry in _list_folder(name)[:_MOST_ENTRIES]]
-        models = {os.path.realpath(path) for path in paths if _holds_weights(path)}
+            paths = [f"{name}/{entry}" for entry in _list_folder(name)[:_MAX_ENTRIES]]
+        models = {os.path.realpath(path) for path in paths if _has_weights(path)}
         if models and models.isdisjoint(approved):
             raise Refused(f"the command names the model {name}; add it to --model", "bad_value")
 
 
-def _holds_weights(path: str) -> bool:
+def _has_weights(path: str) -> bool:
     model = _model_at(path)
-    return model is not None and model.holds is _Holds.WEIGHTS
+    return model is not None and model.holds is _Content.WEIGHTS
 
 
-def _read_marks(run: str) -> list[_Json]:
-    return [json.loads(mark) for mark in _marks(run)]
+def _parse_approval_xattrs(run: str) -> list[_Json]:
+    return [json.loads(mark) for mark in _approval_xattrs(run)]
 
 
 def _require_capabilities(purpose: str, *names: str) -> None:
@@ -3107,7 +3175,7 @@ def _require_capabilities(purpose: str, *names: str) -> None:
         raise Refused(reason, "privilege")
 
 
-def _require_sight_of_marks(mount: str) -> bool:
+def _require_visible_runs(mount: str) -> bool:
     """Refuse unless we see every cgroup, or at least our container's. Says whether it is all."""
     _require_capabilities("seeing approved runs", "CAP_SYS_ADMIN")
     if _is_gone(f"{mount}/cgroup.type"):  # only the true root lacks it
@@ -3161,21 +3229,21 @@ class _Observer:
 
     def sweep_once(self) -> None:
         self.sweep()
-        _wait(self.queue.is_idle, inf)
+        _wait_until(self.queue.is_idle, inf)
         self.send("end")
 
     def watch(self) -> None:
-        _lift_descriptor_limit(ExitStack())  # Each event brings a pidfd.
+        _raise_descriptor_limit(ExitStack())  # Each event brings a pidfd.
         if self.groups:
             self.mounts.start()
         while True:
             self.sweep()
-            _wait(self.queue.is_idle, 1)
+            _wait_until(self.queue.is_idle, 1)
             self.send("swept")
             time.sleep(1)
             self.sweep_wanted.wait(_SWEEP_SECONDS - 1 if self.groups else 0)
 
-    def serve(self, task: _Task, link: socket.socket) -> None:
+    def serve(self, task: _Task, channel: socket.socket) -> None:
         """The main thread starts the others and passes on their messages, so only it ever waits for
         the supervisor. It ends the observer once a message cannot be sent."""
         workers = [_Worker(self, self.wait_for_turn, _TURN_SECONDS)]
@@ -3185,7 +3253,7 @@ class _Observer:
         next_check = 0.0
         while True:
             with suppress(queue.Empty):
-                _tell(link, self.outbox.get(timeout=_TURN_SECONDS))
+                _send_json(channel, self.outbox.get(timeout=_TURN_SECONDS))
             workers = [worker.replaced_if_stuck() for worker in workers]
             if monotonic() > next_check:
                 next_check = monotonic() + _HANG_SECONDS / 2
@@ -3202,7 +3270,7 @@ class _Observer:
             try:
                 task()
             except Exception as error:
-                self.outbox.put({"failure": _explain(error)})
+                self.outbox.put({"failure": _reason_and_code(error)})
 
         thread = threading.Thread(target=run_task)
         thread.start()
@@ -3216,9 +3284,9 @@ class _Observer:
             if _is_gone(f"/proc/{pid}"):
                 self.histories.pop(pid, None)
         with self.queue.lock:
-            self.queue.unswept.extend(_pids())
+            self.queue.unswept.extend(_all_pids())
             self.queue.lock.notify()
-        _wait(lambda: not self.queue.unswept, inf)
+        _wait_until(lambda: not self.queue.unswept, inf)
 
     def wait_for_turn(self) -> _Task:
         return partial(self.take_turn, *self.queue.get())
@@ -3229,7 +3297,7 @@ class _Observer:
             if self.in_scope(pid) and (not is_sweep or _may_have_runtime(pid, known)):
                 next_turn = _Turn(self, self.history_of(pid), known).take(is_sweep)
         except OSError as error:
-            self.report_uninspected(pid, _brief(error))
+            self.report_uninspected(pid, _short_text(error))
         self.queue.finish(pid, next_turn)
 
     def in_scope(self, pid: int) -> bool:
@@ -3417,13 +3485,13 @@ class _Listener:
     def note_events(self, data: bytes) -> None:
         openers: dict[int, Optional[_History]] = {}
         end = 0
-        with ExitStack() as undo:
+        with ExitStack() as cleanup:
             while end < len(data):
                 length, mask, fd, pid = _EVENT.unpack_from(data, end)
                 start, end = end + _EVENT.size + _INFO_HEADER_SIZE, end + length
                 (pidfd,) = _PIDFD_INFO.unpack_from(data, end - _PIDFD_INFO.size)
                 if fd >= 0:
-                    undo.callback(_LIBC.close, fd)  # This can hang on FUSE, so it comes last.
+                    cleanup.callback(_LIBC.close, fd)  # This can hang on FUSE, so it comes last.
                 if mask & _FAN_Q_OVERFLOW or pidfd == _FAN_EPIDFD:
                     self.observer.report_lost_events()
                 elif pidfd >= 0:  # The opener was there at the read, so any of its pidfds will do.
@@ -3490,7 +3558,7 @@ _PROFILES = [
     _Profile("content.safetensors-pytorch", "safetensors", {"pytorch"}),
 ]
 _FILES_PER_TURN = 32
-_MOST_FAILED_LOOKS = 8
+_MAX_FAILED_LOOKS = 8
 _PF_EXITING = 0x4
 
 
@@ -3534,10 +3602,10 @@ class _Turn:
             if runtimes and self.judge_process(reader, runtimes):
                 return inf
         except OSError as error:
-            reader.problems.append(_brief(error))
+            reader.problems.append(_short_text(error))
         history.failed_looks = history.failed_looks + 1 if reader.problems else 0
         if reader.problems:  # A process spoils a look by an exec or an munmap, so we try again.
-            if history.failed_looks < _MOST_FAILED_LOOKS and not _is_exiting(self.pid):
+            if history.failed_looks < _MAX_FAILED_LOOKS and not _is_exiting(self.pid):
                 return began + 0.001 * (1 << history.failed_looks)
             self.observer.report_uninspected(self.pid, reader.problems[0])
         if self.waits_for_hash:
@@ -3553,9 +3621,9 @@ class _Turn:
         """Read a few of the files that the process has opened, the newest and the oldest in turn.
         Stop at one that calls for a look, and say whether there was one."""
         reader = self.reader_of(self.pid)
-        with ExitStack() as undo, suppress(KeyError):  # popitem raises this when none is left.
-            process = _Process(undo, self.pid)
-            open_mounts = cache(partial(self.observer.mounts.open, undo))
+        with ExitStack() as cleanup, suppress(KeyError):  # popitem raises this when none is left.
+            process = _Process(cleanup, self.pid)
+            open_mounts = cache(partial(self.observer.mounts.open, cleanup))
             for count in range(_FILES_PER_TURN):
                 if process.exited():  # We stop at once, so that its mounts can be unmounted.
                     break
@@ -3566,7 +3634,7 @@ class _Turn:
                     else:
                         held = _open_location(close, reader.task, *file)
                     note = partial(self.note_file, mask)
-                    if held and _examine_held(close, held, note, os.O_NOATIME):
+                    if held and _examine_fd(close, held, note, os.O_NOATIME):
                         return True
                 if reader.problems:
                     self.observer.report_uninspected(self.pid, reader.problems[0])
@@ -3582,9 +3650,9 @@ class _Turn:
     def read_model(self, fd: int) -> Optional[_Model]:
         """The model in a file. If an approval needs its hash, that is made while it is open."""
         model = _model(fd)
-        if model is None or model.holds is _Holds.DATA:
+        if model is None or model.holds is _Content.DATA:
             return None
-        if _needs_hash(model, self.permit()):
+        if _needs_hash(model, self.allowance()):
             self.hash_once(model.identity, fd)
         return model
 
@@ -3602,13 +3670,13 @@ class _Turn:
             finally:
                 hashing.pop(identity, None)
 
-    def permit(self) -> _Permit:
-        run = _run_at(_where("", self.pid))
+    def allowance(self) -> _Allowance:
+        run = _run_containing(_cgroup_folder("", self.pid))
         try:
             return (
-                self.observer.approvals.permit(f"{_hierarchy('cgroup2')}{run}")
+                self.observer.approvals.allowance(f"{_cgroup_mount('cgroup2')}{run}")
                 if run
-                else _NO_PERMIT
+                else _NOT_APPROVED
             )
         except (OSError, ValueError, LookupError) as error:  # None of these means "no such model".
             raise OSError(f"its approval could not be read: {error}") from error
@@ -3616,27 +3684,27 @@ class _Turn:
     def judge_process(self, reader: "_Reader", runtimes: set[str]) -> bool:
         """Report a process that has a runtime, unless the verdict is still open. Say whether it is
         an unapproved match."""
-        permit, shared, is_unapproved = self.permit(), runtimes, False
+        allowance, shared, is_unapproved = self.allowance(), runtimes, False
         found: _Json = {
             "pid": self.pid,
             "uid": _effective_uid(self.pid),
-            "approved": bool(permit.identities),
-            "approval": permit.name,
+            "approved": bool(allowance.identities),
+            "approval": allowance.name,
             "executable": reader.executable(),
             "runtimes": sorted(runtimes),
         }
-        in_sight = reader.models(runtimes, permit, self.read_model)
+        in_sight = reader.models(runtimes, allowance, self.read_model)
         for model in itertools.chain(self.history.models_read, in_sight):
             profile = reader.profile(runtimes, model)
             if profile:
                 found.update(_evidence(reader.task, profile, model))
                 shared = {*profile.runtimes, *profile.servers}
-                is_unapproved = self.is_unapproved(reader, model, permit)
+                is_unapproved = self.is_unapproved(reader, model, allowance)
             if is_unapproved:  # We stop here, since a later file might hang.
-                found.update(approved=False, why_unapproved=permit.otherwise)
+                found.update(approved=False, why_unapproved=allowance.why_not)
                 break
         top = self.find_top(frozenset(shared))
-        found.update(top_pid=top.pid, cgroup=_run_at(_where("", self.pid)))
+        found.update(top_pid=top.pid, cgroup=_run_containing(_cgroup_folder("", self.pid)))
         # After an exec, the runtime may be the old program's and the model the new one's.
         if not (runtimes <= reader.runtimes() and _still_exists(self.history.process)):
             raise OSError("its mappings keep changing")
@@ -3644,17 +3712,19 @@ class _Turn:
             self.observer.send("found", found=found, match=self.history.process, top=top)
         return is_unapproved
 
-    def is_unapproved(self, reader: "_Reader", model: _Model, permit: _Permit) -> bool:
+    def is_unapproved(self, reader: "_Reader", model: _Model, allowance: _Allowance) -> bool:
         # An index is as approved as the shards that it leads to. Older approvals do not list it.
-        is_index = model.holds is _Holds.INDEX and permit.identities
-        if is_index or model.identity in permit.identities:
+        is_index = model.holds is _Content.INDEX and allowance.identities
+        if is_index or model.identity in allowance.identities:
             return False
         # A hash that ends gets its digest first and then leaves `hashing`, so we ask in this order.
         progress = self.observer.hashing.get(model.identity, -inf)
         digest = self.observer.digests.get(model.identity)
-        if digest or not _needs_hash(model, permit):
-            return digest not in permit.digests
-        self.waits_for_hash = monotonic() - progress < _PATIENCE  # Another turn is computing it.
+        if digest or not _needs_hash(model, allowance):
+            return digest not in allowance.digests
+        self.waits_for_hash = (
+            monotonic() - progress < _STEP_SECONDS
+        )  # Another turn is computing it.
         if not self.waits_for_hash:
             reader.problems.append(f"{model.path} could not be hashed")
         return False
@@ -3684,16 +3754,16 @@ def _may_have_runtime(pid: int, known: _Cache) -> bool:
     return bool(reader.runtimes() or reader.problems)
 
 
-def _needs_hash(model: _Model, permit: _Permit) -> bool:
+def _needs_hash(model: _Model, allowance: _Allowance) -> bool:
     """Whether it is no file that `run` checked, but has the size of one."""
-    sizes = [int(identity.split(":")[2]) for identity in permit.identities]
-    return model.identity not in permit.identities and model.info.st_size in sizes
+    sizes = [int(identity.split(":")[2]) for identity in allowance.identities]
+    return model.identity not in allowance.identities and model.info.st_size in sizes
 
 
 def _evidence(task: int, profile: _Profile, model: _Model) -> _Json:
     origin = "unknown"
     with suppress(OSError):  # A name that is too long to read must not spare the process.
-        origin = _brief(_cgroup_of(task) or "/")
+        origin = _short_text(_cgroup_of(task) or "/")
     return {
         "profile": profile.name,
         "why_unapproved": None,
@@ -3706,14 +3776,14 @@ def _evidence(task: int, profile: _Profile, model: _Model) -> _Json:
 
 
 def _open_handle(
-    undo: ExitStack, open_mounts: Callable[[bytes], list[int]], file: bytes
+    cleanup: ExitStack, open_mounts: Callable[[bytes], list[int]], file: bytes
 ) -> Optional[int]:
     """Open a file by its handle, with O_PATH. Each mount of its filesystem is tried, because a bind
     mount shows only a part of it, and a snapshot can have the same id."""
     held = None
     for mount in open_mounts(file[:4]):
         try:
-            held = _closing(undo, _libc("open_by_handle_at", mount, file[8:], _O_PATH))
+            held = _close_later(cleanup, _libc("open_by_handle_at", mount, file[8:], _O_PATH))
         except OSError as error:
             # ext4 gives ENOMEM for a file that is being deleted.
             if error.errno not in (errno.ESTALE, errno.ENOMEM):
@@ -3724,11 +3794,11 @@ def _open_handle(
     return held
 
 
-def _open_location(undo: ExitStack, task: int, path: str, inode: int) -> Optional[int]:
+def _open_location(cleanup: ExitStack, task: int, path: str, inode: int) -> Optional[int]:
     """Open a file again, with O_PATH. Its path is from the root of its container, or from ours."""
     for root in (f"/proc/{task}/root", ""):
         with suppress(FileNotFoundError):
-            held = _open(undo, root + path, _O_PATH)
+            held = _open(cleanup, root + path, _O_PATH)
             if _location_of(held) == (path, inode):
                 return held
     return None
@@ -3756,7 +3826,7 @@ class _Reader:
             yield
         except OSError as error:
             if error.errno not in _NO_FILE:
-                self.problems.append(_brief(error))
+                self.problems.append(_short_text(error))
 
     def examine(self, path: str, parse: _ParseModel) -> Optional[_Model]:
         with self.noting_errors():
@@ -3765,13 +3835,13 @@ class _Reader:
 
     def executable(self) -> str:
         with suppress(OSError):  # A name that is too long to read must not spare the process.
-            return _brief(os.readlink(f"/proc/{self.task}/exe"))
+            return _short_text(os.readlink(f"/proc/{self.task}/exe"))
         return "unknown"
 
     def mappings(self, access: str) -> dict[str, str]:
         """An address range for each file that is mapped with this access. The key is the file's
         device, inode and path, as /proc/PID/maps gives them."""
-        maps = _proc(self.task, "maps")
+        maps = _read_proc(self.task, "maps")
         if not maps:
             self.problems.append("it shows no memory")
         # A row is: start-end access offset device inode path. map_files has no leading zeros.
@@ -3785,7 +3855,7 @@ class _Reader:
         with self.noting_errors():
             with suppress(FileNotFoundError):
                 return _examine(f"/proc/{self.task}/map_files/{addresses}", parse, os.O_NOATIME)
-            maps = _proc(self.task, "maps")
+            maps = _read_proc(self.task, "maps")
             if file in maps or not maps:  # The file has not been unmapped, but its range is new.
                 raise OSError("its mappings keep changing")
         return None
@@ -3808,7 +3878,9 @@ class _Reader:
             found |= runtimes or set()
         return found
 
-    def models(self, runtimes: set[str], permit: _Permit, parse: _ParseModel) -> Iterator[_Model]:
+    def models(
+        self, runtimes: set[str], allowance: _Allowance, parse: _ParseModel
+    ) -> Iterator[_Model]:
         """The models that the process has mapped, has open for reading, or names as arguments."""
         for file, addresses in self.mappings("").items():
             model = self.examine_mapping(file, addresses, parse)
@@ -3822,37 +3894,39 @@ class _Reader:
         for word, path in self.named_paths(runtimes):
             # What an approved argument names was checked at the launch. If it names another file
             # now, that is for the next launch, and counts only once this process opens it.
-            is_bound = word in permit.arguments
+            is_bound = word in allowance.arguments
             model = self.examine(path, _model if is_bound else parse)
-            if not model or (is_bound and model.identity not in permit.identities):
+            if not model or (is_bound and model.identity not in allowance.identities):
                 continue
             if not self.is_output(word, model, runtimes):
                 yield model._replace(seen="argument")
 
     def named_paths(self, runtimes: set[str]) -> Iterator[tuple[str, str]]:
         """Each argument that may name a model, with a path from here to that file."""
-        for word in _input_names(_argv(self.task)):
+        for word in _input_paths(_argv(self.task)):
             path = f"/proc/{self.task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             yield word, path
             if "vllm" in runtimes:  # While vLLM serves, only the name of the folder is left.
                 with self.noting_errors():
-                    for name in _list_folder(path, os.O_NOATIME)[:_MOST_ENTRIES]:
+                    for name in _list_folder(path, os.O_NOATIME)[:_MAX_ENTRIES]:
                         yield word, f"{path}/{name}"
 
     def is_output(self, word: str, model: _Model, runtimes: set[str]) -> bool:
         """Whether a named model is newer than the command line, and is what that command made."""
         entry, uid = _stat(self.task), _effective_uid(self.task)
         with suppress(OSError):  # A trainer's workers and its launcher have the same arguments.
-            while _effective_uid(entry.parent) == uid and word in _named(_argv(entry.parent)):
+            while _effective_uid(entry.parent) == uid and word in _possible_paths(
+                _argv(entry.parent)
+            ):
                 entry = _stat(entry.parent)
         age = time.time() - min(model.info.st_mtime, model.info.st_ctime)
-        if _ticks(age) <= entry.started:
+        if _ticks_since_boot(age) <= entry.started:
             return False
         writing = [info.inode for _, info in _descriptors(self.task) if info.flags & os.O_ACCMODE]
         if "pytorch" in runtimes or model.info.st_ino in writing:
             return True
         # An inference server's model has more likely just been touched, as by `ollama create`.
-        written = re.findall(r"wchar: (\d+)", _proc(self.task, f"task/{self.task}/io"))
+        written = re.findall(r"wchar: (\d+)", _read_proc(self.task, f"task/{self.task}/io"))
         return int(written[0]) >= model.info.st_size
 
     def profile(self, runtimes: set[str], model: _Model) -> Optional[_Profile]:
@@ -3873,7 +3947,7 @@ class _FdInfo(NamedTuple):
 
 def _fdinfo(task: int, fd: Union[int, str]) -> _FdInfo:
     """Unlike stat, fdinfo does not ask the filesystem, so it cannot hang."""
-    text = _proc(task, f"fdinfo/{fd}")
+    text = _read_proc(task, f"fdinfo/{fd}")
     flags, mount, inode = re.findall(r"\n(?:flags|mnt_id|ino):\t(\d+)", text)[:3]
     return _FdInfo(int(flags, 8), int(mount), int(inode))
 
@@ -3885,7 +3959,7 @@ def _descriptors(task: int) -> Iterator[tuple[str, _FdInfo]]:
 
 
 def _argv(task: int) -> list[str]:
-    return _proc(task, "cmdline").split("\0")
+    return _read_proc(task, "cmdline").split("\0")
 
 
 def _identify(pid: int) -> _ProcessId:
@@ -3979,18 +4053,18 @@ class _Mounts:
         """The mount may have vanished, and its path would then lead to the parent filesystem.
         So we open the path, check that it is this mount, and mark through the descriptor."""
         try:
-            with suppress(FileNotFoundError), ExitStack() as undo:
-                point = _open(undo, mount.point, _O_PATH)
+            with suppress(FileNotFoundError), ExitStack() as cleanup:
+                point = _open(cleanup, mount.point, _O_PATH)
                 if _fdinfo(os.getpid(), point).mount == int(mount.number):
-                    self.mark_through(undo, mount, f"/proc/self/fd/{point}")
+                    self.mark_through(cleanup, mount, f"/proc/self/fd/{point}")
         except OSError as error:
-            self.report(mount, f"sweeps only: {_brief(error)}")
+            self.report(mount, f"sweeps only: {_short_text(error)}")
 
-    def mark_through(self, undo: ExitStack, mount: _Mount, path: str) -> None:
+    def mark_through(self, cleanup: ExitStack, mount: _Mount, path: str) -> None:
         with suppress(OSError):
             # An event with a handle neither opens nor pins a file, so bystanders notice nothing.
             is_subvolume = mount.kind == "btrfs" and "subvolid=5" not in mount.options.split(",")
-            top = _mount_btrfs_top(undo, mount) if is_subvolume else path
+            top = _mount_btrfs_top(cleanup, mount) if is_subvolume else path
             self.fsids[mount.device] = os.statvfs(top).f_fsid % 2**32  # Subvolumes share this half.
             _mark_filesystem(self.groups[0], top)
             if is_subvolume:
@@ -4009,17 +4083,17 @@ class _Mounts:
         if not how.startswith(("descriptors", "file handles")):
             self.unmarkable.add(mount)
         self.observer.send(
-            "coverage", mount=_brief(mount.point), type=_brief(mount.kind), covered_by=how
+            "coverage", mount=_short_text(mount.point), type=_short_text(mount.kind), covered_by=how
         )
 
-    def open(self, undo: ExitStack, fsid: bytes) -> list[int]:
+    def open(self, cleanup: ExitStack, fsid: bytes) -> list[int]:
         """A descriptor on each mount of a filesystem, as open_by_handle_at needs."""
         found, wanted = [], int.from_bytes(fsid, sys.byteorder)
         for mount in self.visible:
             if self.fsids.get(mount.device) == wanted:
                 with suppress(FileNotFoundError):
                     if stat.S_IFMT(os.stat(mount.point).st_mode) in (stat.S_IFDIR, stat.S_IFREG):
-                        found.append(_open(undo, mount.point, os.O_NONBLOCK))
+                        found.append(_open(cleanup, mount.point, os.O_NONBLOCK))
         return found
 
 
@@ -4047,16 +4121,16 @@ def _mark_filesystem(group: int, path: str) -> None:
     _libc("fanotify_mark", group, _FAN_MARK_ADD_FILESYSTEM, mask, _AT_FDCWD, os.fsencode(path))
 
 
-def _mount_btrfs_top(undo: ExitStack, mount: _Mount) -> str:
+def _mount_btrfs_top(cleanup: ExitStack, mount: _Mount) -> str:
     """btrfs can be marked only through its top subvolume, so mount that, attached to nothing."""
-    context = _closing(undo, _libc("syscall", _SYS_FSOPEN, b"btrfs", 0))
+    context = _close_later(cleanup, _libc("syscall", _SYS_FSOPEN, b"btrfs", 0))
     configure = partial(_libc, "syscall", _SYS_FSCONFIG, context)
     configure(_FSCONFIG_SET_STRING, b"source", os.fsencode(mount.source), 0)
     configure(_FSCONFIG_SET_STRING, b"subvolid", b"5", 0)
     if "ro" in mount.options.split(","):
         configure(_FSCONFIG_SET_FLAG, b"ro", None, 0)
     configure(_FSCONFIG_CMD_CREATE, None, None, 0)
-    top = _closing(undo, _libc("syscall", _SYS_FSMOUNT, context, 0, 0))
+    top = _close_later(cleanup, _libc("syscall", _SYS_FSMOUNT, context, 0, 0))
     return f"/proc/self/fd/{top}"
 
 
@@ -4085,17 +4159,17 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     findings, unread = {}, {}
     try:
         approvals = _Approvals(state_dir)
-        observer = _Observer(_scope_of(users), approvals, [])
+        observer = _Observer(_uids_in_scope(users), approvals, [])
         problems = approvals.listing()["problems"]
-        with ExitStack() as undo:
-            _, link = _spawn(undo, partial(observer.serve, observer.sweep_once))
-            for event, facts in _messages(link):
+        with ExitStack() as cleanup:
+            _, channel = _spawn(cleanup, partial(observer.serve, observer.sweep_once))
+            for event, facts in _observer_messages(channel):
                 if event == "found":
                     findings[facts["found"]["pid"]] = facts["found"]
                 elif event == "uninspected":
                     unread[facts["pid"]] = facts
     except (OSError, TypeError) as error:
-        raise Refused(*_explain(error)) from error
+        raise Refused(*_reason_and_code(error)) from error
     matches = [found for found in findings.values() if "profile" in found]
     unmatched = [found for found in findings.values() if "profile" not in found]
     unapproved = sum(not found["approved"] for found in matches)
@@ -4118,21 +4192,21 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     return {"result": "CLEAR" if is_clear else "INCONCLUSIVE", **report}
 
 
-def _scope_of(users: _Users) -> set[int]:
+def _uids_in_scope(users: _Users) -> set[int]:
     """The uids to look at, if we can read their processes. None at all means everyone."""
     names = [users] if isinstance(users, (str, int)) else users
-    uids = {_account(name).pw_uid for name in names}
-    _require(_check(*row) for row in _REQUIRED[:2])  # those that are not about cgroups
+    uids = {_find_account(name).pw_uid for name in names}
+    _require(_run_check(*row) for row in _REQUIRED_CHECKS[:2])  # those that are not about cgroups
     needed = "CAP_DAC_READ_SEARCH", "CAP_FOWNER", "CAP_SYS_PTRACE", "CAP_CHECKPOINT_RESTORE"
     _require_capabilities("reading other processes", *needed)
     return uids
 
 
-def _messages(link: socket.socket, *stops: int) -> Iterator[tuple[str, _Json]]:
+def _observer_messages(channel: socket.socket, *stops: int) -> Iterator[tuple[str, _Json]]:
     """Yield what an observer sends, until it has finished or one of `stops` is readable."""
-    while _readable([link.fileno(), *stops], -1).isdisjoint(stops):
+    while _readable([channel.fileno(), *stops], -1).isdisjoint(stops):
         try:
-            event, facts = _hear(link)
+            event, facts = _receive_json(channel)
         except _Failure as failure:
             reason = str(failure).partition("; ")[0]
             raise Unproven(f"observation ended: {reason}; start again", "observer_lost") from None
@@ -4152,7 +4226,7 @@ class _Watch:
         with _Attempt("watch", None, "Any workload", "") as start:
             self.host = start.check_host()
         self.approvals = _Approvals(state_dir)
-        self.uids = _scope_of(users)
+        self.uids = _uids_in_scope(users)
         self.dry_run = dry_run
         self.log = _Log()
         self.start: _Json = {"time": _utc_now(), "uids": sorted(self.uids) or None}
@@ -4162,13 +4236,13 @@ class _Watch:
 
     def serve(self) -> None:
         """Returns once a signal has ended it, and every line is written."""
-        with ExitStack() as undo:
-            interrupts = _signalfd(undo, [*_INTERRUPTS, signal.SIGABRT])
-            groups = self.open_groups(undo)
+        with ExitStack() as cleanup:
+            interrupts = _signalfd(cleanup, [*_INTERRUPTS, signal.SIGABRT])
+            groups = self.open_groups(cleanup)
             observer = _Observer(self.uids, self.approvals, groups)
-            _, link = _spawn(undo, partial(observer.serve, observer.watch), *groups)
-            undo.callback(self.log.flush, 1)
-            for event, facts in _messages(link, interrupts):
+            _, channel = _spawn(cleanup, partial(observer.serve, observer.watch), *groups)
+            cleanup.callback(self.log.flush, 1)
+            for event, facts in _observer_messages(channel, interrupts):
                 self.on_message(event, facts)
                 if self.log.started:
                     self.log.flush()
@@ -4177,12 +4251,12 @@ class _Watch:
         if signal.SIGABRT in signal.sigpending():  # which is how systemd's watchdog barks
             raise Unproven("the watchdog has ended it; start again", "observer_lost")
 
-    def open_groups(self, undo: ExitStack) -> list[int]:
+    def open_groups(self, cleanup: ExitStack) -> list[int]:
         """One for handles and three for descriptors. They are told of opens, and have no say."""
         flags = _FAN_CLOEXEC_NONBLOCK | _FAN_REPORT_PIDFD
         try:
             return [
-                _closing(undo, _libc("fanotify_init", flags | kind, os.O_NONBLOCK))
+                _close_later(cleanup, _libc("fanotify_init", flags | kind, os.O_NONBLOCK))
                 for kind in (_FAN_REPORT_FID, 0, 0, 0)
             ]
         except OSError as error:
@@ -4202,12 +4276,14 @@ class _Watch:
             self.start["coverage"].append(facts)
         elif event == "swept" and not started:
             problems = self.approvals.listing()["problems"][:50]
-            self.log.begin({"event": "start", **self.start, "problems": problems, **_source()})
-            _notify(b"READY=1")
+            self.log.begin(
+                {"event": "start", **self.start, "problems": problems, **_source_identity()}
+            )
+            _notify_systemd(b"READY=1")
         elif event not in ("swept", "alive"):
             self.say_once(event, facts)
         elif started:
-            _notify(b"WATCHDOG=1")
+            _notify_systemd(b"WATCHDOG=1")
 
     def say_once(self, event: str, facts: _Json) -> None:
         """Say it again only if it comes back after two sweeps without it."""
@@ -4220,7 +4296,7 @@ class _Watch:
     def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
         if match in self.reported or (self.dry_run and top in self.reported):
             return
-        receipt, failure = _outcome(lambda: self.kill(found, match, top))
+        receipt, failure = _catch_failure(lambda: self.kill(found, match, top))
         if failure and failure._code == "no_such_process":  # it has ended by itself
             return
         if failure:
@@ -4233,29 +4309,29 @@ class _Watch:
         caveat = "this covers each descendant that was seen, and a manager may restart it"
         with _Attempt("watch", "unapproved", subject, caveat) as attempt:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
-            attempt.note(**_source(), profile=found["profile"], evidence=evidence)
+            attempt.note(**_source_identity(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
-            attempt.undo.callback(self.remember, target)
+            attempt.cleanup.callback(self.remember, target)
             target.add_tree(match.pid, lambda _: _still_exists(match, self.uids))
             with suppress(ProcessLookupError):
-                target.add_run(_run_at(_where(self.host.mount, match.pid)))
+                target.add_run(_run_containing(_cgroup_folder(self.host.mount, match.pid)))
             if not target.cgroups:
                 with suppress(Refused):  # a top that has ended or is protected spares no match
                     target.add_tree(top.pid, lambda _: _still_exists(top, self.uids))
             if not self.dry_run:
-                _hurry(attempt.undo)
-                attempt.act()  # A match must die even if we then get no keeper or cgroup.
-            _carry_out(target, self.dry_run)
+                _use_realtime_priority(attempt.cleanup)
+                attempt.begin_acting()  # A match must die even if we then get no keeper or cgroup.
+            _kill_or_list(target, self.dry_run)
         return attempt.receipt()
 
     def remember(self, target: _Target) -> None:
         self.reported = set(filter(_still_exists, self.reported))
-        for pid in target.held if self.dry_run or target.attempt.acted else ():
+        for pid in target.held if self.dry_run or target.attempt.has_acted else ():
             with suppress(ProcessLookupError):
                 self.reported.add(_identify(pid))
 
 
-def _notify(state: bytes) -> None:
+def _notify_systemd(state: bytes) -> None:
     address = re.sub("^@", "\0", os.environ.get("NOTIFY_SOCKET", ""))
     if address:
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
@@ -4286,12 +4362,12 @@ class _Log:
             self.add({"event": "dropped", "lines": self.dropped})
             self.dropped = 0
         try:
-            self.waiting = _send(_STDOUT, self.waiting, seconds)
+            self.waiting = _write_within(_STDOUT, self.waiting, seconds)
         except OSError as error:
             raise Unproven(f"the log could not be written: {error}; see to the output") from None
 
 
-def _send(fd: int, data: bytes, seconds: float) -> bytes:
+def _write_within(fd: int, data: bytes, seconds: float) -> bytes:
     """Write for as long as the reader makes room within this time, and return what is left."""
     with suppress(BlockingIOError):
         while data and _poll({fd: select.POLLOUT}, seconds):
@@ -4301,7 +4377,7 @@ def _send(fd: int, data: bytes, seconds: float) -> bytes:
 
 def _say_within(seconds: float, fd: int, text: str) -> bool:
     with suppress(OSError):
-        return not _send(fd, f"{text}\n".encode(), seconds)
+        return not _write_within(fd, f"{text}\n".encode(), seconds)
     return False
 
 
@@ -4309,7 +4385,9 @@ def _say_within(seconds: float, fd: int, text: str) -> bool:
 
 import argparse
 
-_STATUS.update(DRY_RUN=0, APPROVED=0, REVOKED=0, LISTED=0, CLEAR=0, UNAPPROVED=4, INCONCLUSIVE=5)
+_EXIT_STATUS.update(
+    DRY_RUN=0, APPROVED=0, REVOKED=0, LISTED=0, CLEAR=0, UNAPPROVED=4, INCONCLUSIVE=5
+)
 
 
 def _main() -> int:
@@ -4321,24 +4399,26 @@ def _main() -> int:
         words, argv = words[: words.index("--")], words[words.index("--") + 1 :]
     verb = next((word for word in words if word in _COMMANDS), None)
     if verb is None:
-        return _overview(sys.argv[1:])
+        return _exit_with_usage(sys.argv[1:])
     words.remove(verb)
-    options = _parse(verb, words, argv)
+    options = _parse_arguments(verb, words, argv)
     _block_signals()
     if verb == "run":
         return _run_main(options)
     if verb == "watch":
         return _watch_main(options)
-    seconds = _PATIENCE
+    seconds = _STEP_SECONDS
     if verb not in ("kill", "revoke"):  # the others may be cut short, and may wait for a pager
         seconds = -1
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    with ExitStack() as undo:
+    with ExitStack() as cleanup:
         if verb in ("kill", "revoke") and "dry_run" not in options:
-            _hurry(undo)
+            _use_realtime_priority(cleanup)
         say = partial(_say_within, seconds)
-        return _report(lambda: _call(verb, options), say, "LISTED" if verb == "approvals" else "")
+        return _report(
+            lambda: _call_command(verb, options), say, "LISTED" if verb == "approvals" else ""
+        )
 
 
 def _installed_main() -> None:
@@ -4346,7 +4426,7 @@ def _installed_main() -> None:
     os.execv(sys.executable, [sys.executable, "-I", "-S", __file__, *sys.argv[1:]])
 
 
-def _call(verb: str, options: _Json) -> _Json:
+def _call_command(verb: str, options: _Json) -> _Json:
     if verb == "kill" and "pid" in options:
         return kill_tree(**options)
     if verb == "kill":
@@ -4364,15 +4444,15 @@ def _call(verb: str, options: _Json) -> _Json:
 
 
 def _watch_main(options: _Json) -> int:
-    _never_block_on(_STDOUT)
-    _never_block_on(_STDERR)
+    _reopen_nonblocking(_STDOUT)
+    _reopen_nonblocking(_STDERR)
     arguments = options.get("user", ()), "dry_run" in options, options.get("state_dir", _STATE_DIR)
-    receipt, failure = _outcome(lambda: _Watch(*arguments).serve())
+    receipt, failure = _catch_failure(lambda: _Watch(*arguments).serve())
     if failure is None:
         return 0
     _say_within(0, _STDERR, f"eggcracker: {failure}")
     _say_within(0, _STDOUT, json.dumps(receipt))
-    return _STATUS[receipt["result"]]
+    return _EXIT_STATUS[receipt["result"]]
 
 
 _SI_KERNEL = 0x80  # a signal from the terminal, and not from a program
@@ -4383,7 +4463,7 @@ _PTMX = os.makedev(5, 2)
 
 def _run_main(options: _Json) -> int:
     quiet = options.pop("quiet", False)
-    receipt, failure = _outcome(lambda: run(**options))
+    receipt, failure = _catch_failure(lambda: run(**options))
     pending = min(iter(_take_interrupt, None), default=0)  # a late Ctrl-C counts too
     text = ""
     if failure:
@@ -4393,13 +4473,13 @@ def _run_main(options: _Json) -> int:
     elif "hint" in receipt:
         text = "eggcracker: {network_destination}: {hint}\n".format(**receipt)
     try:
-        written = _say_last(text)
+        written = _write_last(text)
     except OSError as error:
         # A reader that has gone, as `grep -q` does, wants no receipt.
         written = isinstance(error, ConnectionError) and not failure
     ctrl_c = (signal.SIGINT, _SI_KERNEL) in _interrupts_taken
     if ctrl_c and not isinstance(failure, Unproven):
-        _die_of_ctrl_c()
+        _raise_sigint()
     if not written:
         _say_within(0, _STDERR, "eggcracker: the receipt could not be written; see to the output")
         return 125
@@ -4409,22 +4489,22 @@ def _run_main(options: _Json) -> int:
     return statuses.get(failure._code, 125)
 
 
-def _say_last(text: str) -> bool:
+def _write_last(text: str) -> bool:
     """Write to a standard error that the command may have filled, with no one reading."""
-    _never_block_on(_STDERR)
-    left = _send(_STDERR, text.encode(), 1)
+    _reopen_nonblocking(_STDERR)
+    left = _write_within(_STDERR, text.encode(), 1)
     if left:
         with suppress(OSError):  # it is no pipe, or is as large as it may be
             fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, 2 * fcntl.fcntl(_STDERR, _F_GETPIPE_SZ))
-    return not _send(_STDERR, left, _PATIENCE - 1)
+    return not _write_within(_STDERR, left, _STEP_SECONDS - 1)
 
 
-def _never_block_on(fd: int) -> None:
+def _reopen_nonblocking(fd: int) -> None:
     """A terminal that polls ready may have room for one byte, so open it again, for us alone."""
-    with suppress(OSError), ExitStack() as undo:
+    with suppress(OSError), ExitStack() as cleanup:
         if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:  # to open that makes a new terminal
             flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
-            os.dup2(_open(undo, f"/proc/self/fd/{fd}", flags), fd)
+            os.dup2(_open(cleanup, f"/proc/self/fd/{fd}", flags), fd)
 
 
 # ---- Arguments ----
@@ -4447,11 +4527,14 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--version", action="version", version=f"eggcracker {__version__}")
 
     def error(self, message: str) -> NoReturn:
-        _say(_STDERR, f"eggcracker: {_brief(message)}; use eggcracker {self.form}, or see --help")
+        _print_line(
+            _STDERR,
+            f"eggcracker: {_short_text(message)}; use eggcracker {self.form}, or see --help",
+        )
         sys.exit(125 if self.form.startswith("run") else 2)
 
 
-class _Once(argparse.Action):
+class _StoreOnce(argparse.Action):
     """Store a value, or True for a flag. A second one is an error, and never wins silently."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
@@ -4460,19 +4543,19 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, True if self.nargs == 0 else values)
 
 
-def _word(word: str) -> str:
+def _parse_word(word: str) -> str:
     if not word or word.startswith("--"):
         raise argparse.ArgumentTypeError(f"did not expect {word!r}")
     return word
 
 
-def _integer(word: str) -> int:
+def _parse_integer(word: str) -> int:
     if not re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", word):  # int() also takes 1_0, and other digits
         raise argparse.ArgumentTypeError(f"did not expect {word!r}")
     return int(word)
 
 
-def _variable(word: str) -> dict[str, str]:
+def _parse_variable(word: str) -> dict[str, str]:
     """NAME=VALUE, or NAME for the caller's own value, if it has one."""
     name, equals, value = word.partition("=")
     if not name:
@@ -4482,20 +4565,22 @@ def _variable(word: str) -> dict[str, str]:
     return {name: os.environ[name]} if name in os.environ else {}
 
 
-def _misplaced(word: str) -> NoReturn:
+def _reject_before_dashes(word: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"did not expect {word!r} before --")
 
 
-def _one(metavar: str, about: str, kind: Callable[[str], Any] = _word, **more: Any) -> _Json:
-    return {"action": _Once, "metavar": metavar, "type": kind, "help": about, **more}
+def _option(
+    metavar: str, about: str, kind: Callable[[str], Any] = _parse_word, **more: Any
+) -> _Json:
+    return {"action": _StoreOnce, "metavar": metavar, "type": kind, "help": about, **more}
 
 
-def _many(metavar: str, about: str, **more: Any) -> _Json:
-    return {**_one(metavar, about, **more), "action": "extend", "nargs": "+"}
+def _list_option(metavar: str, about: str, **more: Any) -> _Json:
+    return {**_option(metavar, about, **more), "action": "extend", "nargs": "+"}
 
 
 def _flag(about: str) -> _Json:
-    return {"action": _Once, "nargs": 0, "help": about}
+    return {"action": _StoreOnce, "nargs": 0, "help": about}
 
 
 class _Command(NamedTuple):
@@ -4506,13 +4591,13 @@ class _Command(NamedTuple):
     either: Collection[str] = ()  # exactly one of these must be given
 
 
-_NAME = {"name": {"metavar": "NAME", "type": _word, "help": "the approval's name"}}
+_NAME_ARGUMENT = {"name": {"metavar": "NAME", "type": _parse_word, "help": "the approval's name"}}
 _DRY_RUN_OPTION = {"--dry-run": _flag("report what would be killed, and touch nothing")}
-_JOURNAL = {"--journal": _one("FILE", "record each step in this new file")}
-_STATE = {"--state-dir": _one("DIR", f"where approvals are kept (default {_STATE_DIR})")}
-_LAUNCH = {
+_JOURNAL_OPTION = {"--journal": _option("FILE", "record each step in this new file")}
+_STATE_OPTION = {"--state-dir": _option("DIR", f"where approvals are kept (default {_STATE_DIR})")}
+_LAUNCH_OPTIONS = {
     "--env": {
-        **_one("NAME[=VALUE]", "set a variable, or pass on your own", _variable),
+        **_option("NAME[=VALUE]", "set a variable, or pass on your own", _parse_variable),
         "action": "append",
     },
     "--allow-network": _flag("keep your network; otherwise the first packet kills it"),
@@ -4523,10 +4608,10 @@ _COMMANDS = {
         "Kill a running process tree or a cgroup, and prove it.",
         "kill --pid 4242 --dry-run",
         {
-            "--pid": _one("PID", "this process and its descendants", _integer),
-            "--cgroup": _one("PATH", "all in this cgroup and below it"),
+            "--pid": _option("PID", "this process and its descendants", _parse_integer),
+            "--cgroup": _option("PATH", "all in this cgroup and below it"),
             **_DRY_RUN_OPTION,
-            **_JOURNAL,
+            **_JOURNAL_OPTION,
         },
         either=["--pid", "--cgroup"],
     ),
@@ -4537,38 +4622,47 @@ _COMMANDS = {
         "Run a batch job, offline unless allowed, and prove that nothing outlived it.",
         "run --timeout 10m --grace 5s -- make -j4",
         {
-            "--user": _one("USER", "run as this user (default: the sudo caller, or nobody)"),
-            "--tasks": _one("N", "allow this many processes and threads at once", _integer),
-            "--timeout": _one("DURATION", "end it after this long: 90, 1.5s, 10m, 2h, 1d"),
-            "--grace": _one(
+            "--user": _option("USER", "run as this user (default: the sudo caller, or nobody)"),
+            "--tasks": _option(
+                "N", "allow this many processes and threads at once", _parse_integer
+            ),
+            "--timeout": _option("DURATION", "end it after this long: 90, 1.5s, 10m, 2h, 1d"),
+            "--grace": _option(
                 "DURATION",
                 "at the deadline or a signal, warn it and wait this long before the kill; "
                 "what it leaves running at its exit gets this long too, but no signal",
             ),
-            **_LAUNCH,
+            **_LAUNCH_OPTIONS,
             "--block-network": _flag("give it loopback alone: connections fail, and kill nothing"),
-            "--approval": _one("NAME", "launch as approved; COMMAND may then be left out"),
+            "--approval": _option("NAME", "launch as approved; COMMAND may then be left out"),
             "--quiet": _flag("print no receipt for a proven ending"),
-            **_JOURNAL,
-            **_STATE,
-            "COMMAND": {"nargs": "*", "type": _misplaced, "help": "the command, after --"},
+            **_JOURNAL_OPTION,
+            **_STATE_OPTION,
+            "COMMAND": {
+                "nargs": "*",
+                "type": _reject_before_dashes,
+                "help": "the command, after --",
+            },
         },
     ),
     "scan": _Command(
         "[--user USER]... [--state-dir DIR]",
         "List the AI workloads that are running, changing nothing.",
         "scan --user alice",
-        {"--user": _many("USER", "look only at these users (default: everyone)"), **_STATE},
+        {
+            "--user": _list_option("USER", "look only at these users (default: everyone)"),
+            **_STATE_OPTION,
+        },
     ),
     "watch": _Command(
         "(--user USER... | --all-users) [--dry-run] [--state-dir DIR]",
         "Kill unapproved AI workloads as they load a model.",
         "watch --user alice --dry-run",
         {
-            "--user": _many("USER", "watch these users"),
+            "--user": _list_option("USER", "watch these users"),
             "--all-users": _flag("watch everyone, root too"),
             **_DRY_RUN_OPTION,
-            **_STATE,
+            **_STATE_OPTION,
         },
         either=["--user", "--all-users"],
     ),
@@ -4579,24 +4673,24 @@ _COMMANDS = {
         "approve chat --user svc --model /srv/m.gguf --allow-network -- "
         "/opt/llama-server -m /srv/m.gguf",
         {
-            **_NAME,
-            "--user": _one("USER", "the user that it runs as", required=True),
-            "--model": _many("PATH", "a model, or a folder of models", required=True),
-            **_LAUNCH,
-            **_STATE,
+            **_NAME_ARGUMENT,
+            "--user": _option("USER", "the user that it runs as", required=True),
+            "--model": _list_option("PATH", "a model, or a folder of models", required=True),
+            **_LAUNCH_OPTIONS,
+            **_STATE_OPTION,
         },
     ),
     "revoke": _Command(
         "NAME [--state-dir DIR]",
         "Delete an approval, and kill its runs.",
         "revoke chat",
-        {**_NAME, **_STATE},
+        {**_NAME_ARGUMENT, **_STATE_OPTION},
     ),
-    "approvals": _Command("[--state-dir DIR]", "List the approvals.", "approvals", _STATE),
+    "approvals": _Command("[--state-dir DIR]", "List the approvals.", "approvals", _STATE_OPTION),
 }
 
 
-def _overview(words: list[str]) -> int:
+def _exit_with_usage(words: list[str]) -> int:
     """No command was named, and part 1 has not taken the words."""
     forms = [f"{_PREFLIGHT} [--operator USER]", _PROBE]
     forms += [f"{verb} {command.form}" for verb, command in _COMMANDS.items()]
@@ -4609,7 +4703,7 @@ def _overview(words: list[str]) -> int:
     parser.error(f"did not expect {' '.join(words)!r}")
 
 
-def _parse(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
+def _parse_arguments(verb: str, words: list[str], argv: Optional[list[str]]) -> _Json:
     command = _COMMANDS[verb]
     parser = _Parser(f"{verb} {command.form}", command.about, command.example)
     either = parser.add_mutually_exclusive_group(required=True) if command.either else parser

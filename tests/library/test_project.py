@@ -63,10 +63,12 @@ def test_every_signal_move_and_kill_is_above_part_3():
             return bool(re.search(r"(?i)kill|sigqueue|send_signal", first))
         sends = r"(os|_LIBC)\.\w*kill\w*|signal\.(raise_signal|pthread_kill|pidfd_send_signal)"
         methods = r"(?!signal\.signal$).*\.(signal|send_signal|terminate)|_move|_signal"
-        return bool(re.fullmatch(f"{sends}|{methods}", callee)) or "switch" in first.split(".")
+        return bool(re.fullmatch(f"{sends}|{methods}", callee)) or "kill_fd" in first.split(".")
 
     above, _, below = SOURCE.partition("# ==== 3")
-    assert {"_Process", "_Cgroup", "_Target", "_bring"} <= functions_with(ast.parse(above), acts)
+    assert {"_Process", "_Cgroup", "_Target", "_move_checked"} <= functions_with(
+        ast.parse(above), acts
+    )
     assert not functions_with(ast.parse(f"#{below}"), acts)
 
 
