@@ -1,27 +1,50 @@
 #!/usr/bin/python3 -IS
 """Eggcracker: a Linux kill switch that sits outside the workload. MIT licence; see SPEC.md.
 
-Processes are held by pidfd, and gathered in a frozen cgroup. cgroup.kill is written until the
-kernel says "populated 0". Then the keeper, a child that stands outside the target as a canary, must
-answer. The receipt holds what was observed: an error is never taken to mean "gone".
+The commands, and how widely each one kills:
+  preflight      kills nothing. The probe kills a parent and a child that it has started itself.
+  kill --pid     kills a process, its descendants, and all in any session that one of them leads.
+  kill --cgroup  kills all in and below a cgroup.
+  run            starts a command, and kills what is left of it at its exit, a deadline, a signal
+                 or its first network packet.
+  scan           kills nothing. It lists the processes that have an AI model and a runtime for it.
+  watch          is a daemon that picks its own targets. It kills each such process of the given
+                 users that is not approved, its ancestors that have the same user and runtime,
+                 and all their descendants. If `run` started that process, it kills the whole run.
+  approve        kills nothing, nor does `approvals`. They write and list what `watch` is to spare.
+  revoke         deletes an approval, and kills the runs that it covered.
 
-Each part uses only those above it, so you can stop reading at a banner. As root, the file
+The supervisor, which is the process that you start, holds its target by pidfds and gathers it in
+one cgroup. It writes cgroup.kill until the kernel says "populated 0". Then the keeper must answer.
+That is a child which stands beside the target as a canary, and cleans up if the supervisor dies.
+An error is never taken to mean "gone". A success does not prove that no process left the target
+earlier, that no manager will restart it, or that remote or GPU work has ended.
 
-reads     1: /proc, cgroups, /run, accounts, itself and its .git. 4-6: approvals, workloads' files.
-writes    1: a new cgroup, eggcracker-RANDOM.scope, into which it moves its children and (2) the
-          target. 2: the target's cgroup.kill, --journal, and its own priority. 3: a run's task
-          limit and namespaces, and for its length the modes and owner of its streams. 5: approvals.
-executes  1: busctl, under systemd. 3: the command, with no capabilities.
-signals   1: its own children. 2: the target.
-
-Every signal, move and cgroup.kill is in parts 1 and 2. Preflight and the probe run part 1 alone.
+Each part uses only those above it, so you can stop reading at a banner. Every signal, move and
+cgroup.kill is in parts 1 and 2. This is all that root does, with the number of the part:
+  reads     1: /proc, cgroups, /run, accounts, this file and its .git. 3: /etc/hosts, a command's
+            #! line, and a job's network packets. 4-6: approvals, and the files of workloads.
+  makes     1: a cgroup, eggcracker-RANDOM.scope, which it removes again. 2: the --journal file,
+            and for --tasks a second cgroup in v1. 3: a job's namespaces, with their host name,
+            addresses, routes, ping sysctl and TUN device. 5: approvals, which `revoke` deletes.
+  moves     1: its own children, and 2: the target, into those cgroups.
+  writes    1: cgroup.kill, there or (2) in the target's cgroup. 2: cgroup.freeze. 3: pids.max and
+            cgroup.subtree_control, and the answer to a job's reverse lookup of its own address.
+            2 and 5: trusted.eggcracker attributes on its own cgroups. 7: systemd's notify socket.
+  changes   2: its own priority and descriptor limit. 3: the mode and owner of a job's pipes and
+            terminal, which it puts back, as it does their settings. 8: the size of a full pipe.
+  opens     3: /dev/tty or sudo's standard input, for a job. 5: an approval, to lock it.
+  watches   6: the opens on every filesystem, by fanotify marks. For that, btrfs is mounted once
+            more for a moment, attached to nothing.
+  executes  1: busctl, under systemd. 3: the job, with no capabilities. 8: as pip's command, Python.
+  signals   1: its own children. 2: the target, and itself after a Ctrl-C.
 """
 
 # ==== 1 Prove: the probe, the kill and its receipt, the keeper, and preflight =====================
 
 import sys
 
-if sys.hexversion < 0x03090000:  # the file keeps to the syntax of 3.6, so that this is reached
+if sys.hexversion < 0x03090000:  # The file keeps to the syntax of 3.6, so that this is reached.
     print("eggcracker: this Python is too old; use Python 3.9 or later", file=sys.stderr)
     sys.exit(3)
 
@@ -29,6 +52,7 @@ import ctypes
 import errno
 import gc
 import hashlib
+import itertools
 import json
 import os
 import pwd
@@ -39,7 +63,7 @@ import socket
 import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from math import inf
 from time import monotonic
@@ -73,27 +97,29 @@ def _kill(
     keeper: "_Keeper",
     cgroup: "_Cgroup",
     held: Collection["_Process"],
-    began: Optional[float] = None,  # This is the time of a capture's first move.
-    ended_by_itself: bool = False,  # a command has ended by itself, and left nothing
-    list_escaped: Callable[[], set[int]] = set,  # These are a run's processes in other cgroups.
+    began: Optional[float] = None,
+    ended_by_itself: bool = False,
+    list_escaped: Callable[[], set[int]] = set,
 ) -> None:
-    """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here."""
+    """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here.
+    A capture gives the time at which it `began`. A run says whether its command has ended and left
+    nothing, and gives a function that lists its processes in other cgroups."""
 
     def kill_once() -> bool:
-        cgroup.kill()  # before Linux 6.14 a fork can outrun this, so it is repeated
-        _signal(held, signal.SIGKILL)  # and it can miss a process whose main thread has exited
-        return _wait_until(lambda: not cgroup.populated(), 0.25)
+        cgroup.kill()  # Before Linux 6.14 a fork can outrun this write, so it is repeated.
+        for process in held:  # The write can also miss a process whose main thread has exited.
+            process.signal(signal.SIGKILL)
+        return _wait_until(cgroup.is_empty, 0.25)
 
     attempt.begin_acting()
     try:
         members = cgroup.members()
         attempt.note_members(members)
         attempt.note_target_pids(members.pids)
-    finally:  # a failed count fails the attempt, but spares nothing
+    finally:  # If the count fails, so does the attempt, but the target is still killed.
         began = began or monotonic()
-        _signal(
-            held, signal.SIGSTOP
-        )  # In a frozen cgroup this stays pending, and no parent is told.
+        for process in held:  # In a frozen cgroup this signal stays pending, so no parent sees it.
+            process.signal(signal.SIGSTOP)
         empty = _wait_until(kill_once)
     milliseconds = round((monotonic() - began) * 1000, 3)
     if empty:
@@ -139,7 +165,7 @@ class _Proof(NamedTuple):
 
 def _test_tree_main(channel: socket.socket) -> None:
     """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
-    if os.geteuid() == 0:
+    if _is_root():
         _set_user(_NOBODY, [_NOBODY])
     channel.settimeout(60)
     if channel.recv(16) == b"go":
@@ -148,16 +174,21 @@ def _test_tree_main(channel: socket.socket) -> None:
         channel.recv(16)
 
 
-_IS_COMMAND = __name__ == "__main__"  # and not a library in someone's program
-_STEP_SECONDS = 5.0  # seconds given to the kernel, systemd or a child for any one step
-_MAX_PIDS = 100  # in a receipt
+_IS_COMMAND = __name__ == "__main__"  # This is false when a program imports the file.
+_STEP_SECONDS = 5.0  # The kernel, systemd or a child gets this long for any one step.
+_MAX_PIDS = 100  # A receipt lists no more than this many.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
-_INTERRUPTS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_UNLIMITED = 2**64 - 1  # systemd reads this as infinity.
+# The command takes these signals itself. A library leaves them to the program that has imported it.
+_INTERRUPTS = (
+    {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM} if _IS_COMMAND else set()
+)
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
-_SYS_PIDFD_SEND_SIGNAL = 424  # by number, because some builds of Python lack these two
+# Some builds of Python lack these two calls, so we make them by number.
+_SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
 _CAPABILITIES = {
     "CAP_DAC_OVERRIDE": 1,
@@ -176,10 +207,10 @@ _FAN_REPORT_PIDFD = 0x80
 
 
 class _Failure(Exception):
-    def __init__(self, reason: str, code: str = "system_error", **more: Any) -> None:
+    def __init__(self, reason: str, code: str = "system_error", **more: object) -> None:
         super().__init__(_short_text(reason, 750))
         self._code = code
-        self.receipt = {**more, "reason_code": code, "reason": str(self)}
+        self.receipt: _Json = {**more, "reason_code": code, "reason": str(self)}
         self.receipt.setdefault("result", type(self).__name__.upper())
 
 
@@ -192,6 +223,8 @@ class Unproven(_Failure):
 
 
 class _Result(NamedTuple):
+    """A receipt's `result`, and what it says of the target."""
+
     name: str
     meaning: str  # This follows the name of the target in the receipt's conclusion.
 
@@ -211,8 +244,8 @@ class _Attempt:
         self.result = _REFUSED
         self.mode = mode
         self.subject = _short_text(subject)
-        self.caveat = caveat  # what a success does not show
-        self.cgroups: list[str] = []  # that the target is in, or is to be moved to
+        self.caveat = caveat  # This says what a success does not show.
+        self.cgroups: list[str] = []  # The target is in these, or is to be moved to them.
         self.shared_authority: Optional[str] = None
         self.write_to_journal: Callable[[_Json], None] = lambda receipt: None
         self.notes: _Json = {"schema": "eggcracker.receipt.v1", "mode": mode, "time": _utc_now()}
@@ -220,7 +253,7 @@ class _Attempt:
         self.note(authority=None, authority_reason=None, **dict.fromkeys(_Proof._fields))
         self.note_target_pids(None)
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **facts: object) -> None:
         """Notes go in the receipt, and decide nothing."""
         self.notes.update(facts)
 
@@ -229,11 +262,11 @@ class _Attempt:
             self.note(target_pids=None if pids is None else sorted(pids)[:_MAX_PIDS])
 
     def check_host(self) -> "_Host":
-        """Every acting command starts here, with preflight's required checks."""
+        """Every command that acts starts here, with preflight's required checks."""
         self.note(**_source_identity())
         if _source_identity()["source_sha256"] is None:
             raise Refused("a receipt must name its source; run the script from a file")
-        _require(_run_check(*row) for row in _REQUIRED_CHECKS)
+        _require_passed(map(_run_check, _REQUIRED_CHECKS))
         return _find_host()
 
     def begin_acting(self) -> None:
@@ -242,7 +275,8 @@ class _Attempt:
         self.result = _UNPROVEN
 
     def note_members(self, members: "_Members") -> None:
-        """Note the size and authority of a target. A way out counts once it has been seen."""
+        """Note the size of a target, and whether it could have left its cgroup at any time so
+        far."""
         try:
             self.shared_authority = self.shared_authority or _find_shared_authority(
                 members.threads, self.cgroups
@@ -257,12 +291,13 @@ class _Attempt:
         return {**self.notes, "result": self.result.name, "conclusion": conclusion}
 
     def to_failure(self, error: BaseException) -> _Failure:
-        """Whatever was raised, it is a refusal only if nothing had been done."""
+        """Whatever was raised, it becomes a refusal only if nothing had been done."""
         reason, code = _reason_and_code(error)
         kind = Unproven if self.has_acted else Refused
         self.result = _UNPROVEN if self.has_acted else _REFUSED
         failure = kind(reason, code, **self.receipt())
-        if self.mode == "probe" or code == "not_found":  # publish no path, and no mistyped command
+        # The probe's receipt may be published, and a mistyped command may be a secret.
+        if self.mode == "probe" or code == "not_found":
             failure.receipt.update(reason=None, pids=None)
         return failure
 
@@ -280,7 +315,7 @@ class _Attempt:
             self.write_to_journal(self.to_failure(error).receipt if error else self.receipt())
         except Exception as later:
             error = error or later
-        if isinstance(error, Exception):  # KeyboardInterrupt goes on as it is
+        if isinstance(error, Exception):  # A KeyboardInterrupt is passed on unchanged.
             raise self.to_failure(error) from error
 
 
@@ -296,10 +331,8 @@ def _reason_and_code(error: BaseException) -> tuple[str, str]:
     if isinstance(error, (TypeError, ValueError)):
         return f"{error}; check the arguments", "bad_value"
     if isinstance(error, PermissionError):
-        return (
-            f"{error}; {_privilege_advice('use sudo, on a host that passes --preflight-only')}",
-            "privilege",
-        )
+        advice = _privilege_advice("use sudo, on a host that passes --preflight-only")
+        return f"{error}; {advice}", "privilege"
     if number == errno.ENODEV:
         return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
     if number in _OUT_OF_DESCRIPTORS:
@@ -307,13 +340,13 @@ def _reason_and_code(error: BaseException) -> tuple[str, str]:
     return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
 
 
-def _privilege_advice(why_not: str) -> str:
+def _privilege_advice(otherwise: str) -> str:
     """What to do about a denied call. Root is told which capabilities it lacks, if any."""
     with suppress(OSError):
         missing = _missing_capabilities(*_CAPABILITIES)
-        if missing and os.geteuid() == 0:
+        if missing and _is_root():
             return f"root lacks {missing} here, so grant what is needed"
-    return why_not
+    return otherwise
 
 
 def _missing_capabilities(*names: str) -> str:
@@ -322,19 +355,21 @@ def _missing_capabilities(*names: str) -> str:
 
 
 def _short_text(value: object, ends: int = 150) -> str:
-    """One short line of ASCII, whatever a workload has named its files. The middle is cut out."""
+    """One line of ASCII, whatever a workload has named its files. Of a long text, only this many
+    characters at each end are kept."""
     text = re.sub(r"[^ -~]", "?", str(value))
     return re.sub(rf"^(.{{{ends}}}).+(.{{{ends}}})$", r"\1...\2", text)
 
 
 def _refuse_if_interrupted() -> None:
-    """The command blocks signals, and looks for them at the last moment that it can refuse."""
-    if _IS_COMMAND and signal.sigpending() & _INTERRUPTS:
+    """The command blocks its signals, and calls this at the last moment at which it can refuse."""
+    if signal.sigpending() & _INTERRUPTS:
         raise Refused("a signal arrived before anything was done; try again", "interrupted")
 
 
 def _find_shared_authority(threads: Iterable[int], cgroups: Iterable[str]) -> Optional[str]:
-    """How these threads could have left these cgroups, if they could. Each has its own powers."""
+    """Say how these threads could have left these cgroups, if they could. Each thread has
+    credentials of its own."""
     # A move takes write access to cgroup.procs in a common ancestor of both ends.
     procs_files = [
         os.stat(path) for cgroup in cgroups for path in _files_above(cgroup, "cgroup.procs")
@@ -360,10 +395,11 @@ def _find_shared_authority(threads: Iterable[int], cgroups: Iterable[str]) -> Op
     return None
 
 
-@cache  # a watch goes on with this code after its file is replaced
+@cache  # A watch goes on running this code after its file is replaced.
 def _source_identity() -> _Json:
+    """The SHA-256 of this file, and the commit that it is from."""
     digest = None
-    with suppress(FileNotFoundError):  # it was piped into Python
+    with suppress(FileNotFoundError):  # There is no file if the script was piped into Python.
         loader = __spec__ and __spec__.loader
         if loader and hasattr(loader, "get_data"):  # It was imported, perhaps from a zip archive.
             source = loader.get_data(__file__)
@@ -378,9 +414,8 @@ def _git_commit(folder: str) -> Optional[str]:
 
     def start_of(name: str) -> str:
         with suppress(OSError, ValueError), ExitStack() as cleanup:
-            fd = _open(
-                cleanup, f"{folder}/{name}", os.O_NONBLOCK
-            )  # in /tmp it may be anyone's FIFO
+            # In /tmp the name may be anyone's FIFO, so the open must not block.
+            fd = _open(cleanup, f"{folder}/{name}", os.O_NONBLOCK)
             return os.fsdecode(os.read(fd, 1 << 20))
         return ""
 
@@ -403,6 +438,19 @@ def _libc(function: str, *arguments: Any) -> int:
     return result
 
 
+@contextmanager
+def _suppress_errno(*numbers: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in numbers:
+            raise
+
+
+def _is_root() -> bool:
+    return os.geteuid() == 0
+
+
 def _close_later(cleanup: ExitStack, fd: int) -> int:
     cleanup.callback(os.close, fd)
     return fd
@@ -413,7 +461,8 @@ def _open(cleanup: ExitStack, path: str, flags: int = os.O_RDONLY) -> int:
 
 
 def _read(path: str) -> str:
-    fd = os.open(path, os.O_RDONLY)  # open() would double the system calls of a large capture
+    # Python's open() would double the system calls of a large capture.
+    fd = os.open(path, os.O_RDONLY)
     try:
         return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 16), b"")))
     finally:
@@ -435,7 +484,8 @@ def _is_gone(path: str) -> bool:
 
 
 def _poll(events: Mapping[int, int], seconds: float) -> set[int]:
-    """The descriptors that have their event, or an error, within this time. -1 is for ever."""
+    """The descriptors that have their event, or an error, within this time. A negative time means
+    no limit."""
     poller = select.poll()
     for fd, event in events.items():
         poller.register(fd, event)
@@ -447,7 +497,8 @@ def _readable(fds: Iterable[int], seconds: float = 0) -> set[int]:
 
 
 def _wait_until(condition: Callable[[], object], seconds: float = _STEP_SECONDS) -> bool:
-    """Look again and again, because cgroup notifications come at least 10 ms apart."""
+    """Say whether the condition came true in time. We poll, because the kernel's notifications of
+    cgroup events come at least 10 ms apart."""
     start = monotonic()
     while not condition():
         elapsed = monotonic() - start
@@ -458,7 +509,7 @@ def _wait_until(condition: Callable[[], object], seconds: float = _STEP_SECONDS)
 
 
 def _time_limited(seconds: float, items: Iterable[_T]) -> Iterator[_T]:
-    """Bound a listing in time, since a kill may be waiting for it."""
+    """Yield the items, but fail if that takes too long, since a kill may be waiting for them."""
     deadline = monotonic() + seconds
     for item in items:
         if monotonic() > deadline:
@@ -477,14 +528,15 @@ class _Process:
         self.fd = _close_later(cleanup, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
 
     def signal(self, number: int) -> bool:
-        """Say whether the process is still unreaped. After that, its pid may go to another."""
+        """Send a signal, and say whether the process is still unreaped. Once it has been reaped,
+        its pid may go to another. Signal 0 only asks that question."""
         try:
             _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, self.fd, number, None, 0)
         except ProcessLookupError:
             return False
         except PermissionError:
             # AppArmor can deny root a signal, but neither a move nor cgroup.kill.
-            if os.geteuid() != 0:
+            if not _is_root():
                 raise
         return True
 
@@ -492,13 +544,8 @@ class _Process:
         return bool(_readable([self.fd]))
 
     def is_dead(self) -> bool:
-        """After SIGKILL. _ForeignProcess, in part 2, also allows for a debugger."""
+        """Whether SIGKILL has done its work. Part 2 overrides this, to allow for a debugger."""
         return self.exited()
-
-
-def _signal(processes: Iterable[_Process], number: int) -> None:
-    for process in processes:
-        process.signal(number)
 
 
 def _read_proc(pid: int, file: str) -> str:
@@ -519,7 +566,8 @@ def _process_of(thread: int) -> int:
 
 def _cgroup_of(thread: int, controller: str = "") -> str:
     """A thread's cgroup, below its hierarchy's mount point. The root's name is empty."""
-    row = rf"(?m)^\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*?)/?$"  # cgroup2's has no controller
+    # A row is id:controllers:name, and that of cgroup2 has no controllers.
+    row = rf"(?m)^\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*?)/?$"
     name: str = re.findall(row, _read_proc(thread, "cgroup"))[0]
     return name
 
@@ -527,21 +575,22 @@ def _cgroup_of(thread: int, controller: str = "") -> str:
 def _set_user(uid: int, groups: list[int]) -> None:
     os.setgroups(groups)
     os.setgid(groups[0])
-    os.setuid(uid)  # as root, each of these sets the real, effective and saved id
+    os.setuid(uid)  # For root, these calls set the real, effective and saved ids.
 
 
 _ChildMain = Callable[[socket.socket], None]
 
 
 def _spawn(cleanup: ExitStack, child_main: _ChildMain, *fds: int) -> tuple[_Process, socket.socket]:
-    """Fork a child with its own session, every signal blocked, these descriptors and a link to us.
-    `undo` kills it, and then reaps it."""
+    """Fork a child that has its own session, every signal blocked, and only these descriptors and a
+    channel to us. `cleanup` kills it, and then reaps it."""
 
     def detached(channel: socket.socket) -> None:
-        gc.freeze()  # a host program's finalizers must not run twice
+        gc.freeze()  # The finalizers of a host program must not run in its child too.
         os.setsid()
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {channel.fileno(), *fds}:
-            _LIBC.close(fd)  # no error matters, and the listing's own is closed already
+            # Errors are ignored, since the listing's own descriptor is closed already.
+            _LIBC.close(fd)
         _send_json(channel, "ready")
         child_main(channel)
 
@@ -552,9 +601,10 @@ def _spawn(cleanup: ExitStack, child_main: _ChildMain, *fds: int) -> tuple[_Proc
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         unblock.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         pid = _fork(detached, child_end)
-    # Until it is reaped, or waitpid says -1 because a host program has reaped it.
+    # waitpid gives 0 while the child lives, and -1 if a host program has reaped it.
     cleanup.callback(_wait_until, lambda: _LIBC.waitpid(pid, None, os.WNOHANG), 1)
-    cleanup.callback(channel.close)  # a hang-up ends even a child that we fail to hold
+    # The hang-up ends the child even if we then fail to get its pidfd.
+    cleanup.callback(channel.close)
     process = _Process(cleanup, pid)
     cleanup.callback(process.signal, signal.SIGKILL)
     _receive_json(channel)
@@ -562,7 +612,7 @@ def _spawn(cleanup: ExitStack, child_main: _ChildMain, *fds: int) -> tuple[_Proc
 
 
 def _fork(child_main: _ChildMain, channel: socket.socket) -> int:
-    """The child never returns. If its role fails, its last message says why."""
+    """The child never returns. If it fails, its last message says why."""
     pid = os.fork()
     if pid == 0:
         try:
@@ -578,14 +628,14 @@ def _send_json(channel: socket.socket, message: object) -> None:
     channel.send(json.dumps(message).encode())
 
 
-def _receive_json(channel: socket.socket) -> Any:
-    """The next message. A child's failure, or its end, is raised."""
+def _receive_json(channel: socket.socket, failure: type[_Failure] = Refused) -> Any:
+    """The next message from a child. Its failure, or its end, is raised."""
     text = channel.recv(1 << 17)
     if not text:
         raise Unproven("a child of this tool has ended; find out what hit it")
     message = json.loads(text)
     if isinstance(message, dict):
-        raise Refused(*message["failure"])
+        raise failure(*message["failure"])
     return message
 
 
@@ -610,9 +660,9 @@ class _Cgroup:
     def kill(self) -> None:
         os.write(self.kill_fd, b"1")
 
-    def populated(self) -> bool:
-        """Raises ENODEV if the cgroup has vanished, which is not "populated 0"."""
-        return b"populated 0" not in os.pread(self.events_fd, 256, 0)
+    def is_empty(self) -> bool:
+        """Raises ENODEV if the cgroup has vanished, since that is not "populated 0"."""
+        return b"populated 0" in os.pread(self.events_fd, 256, 0)
 
     def members(self) -> _Members:
         """The processes here and below. Unlike "populated", lists can miss a task that moves."""
@@ -628,19 +678,18 @@ class _Cgroup:
 
 
 def _move(pid: int, directory: str) -> None:
-    """The kernel takes a bare pid, which is safe for an unreaped child. 0 is the caller."""
+    """Move a process, or with 0 the caller. The kernel takes a bare pid, which is safe for a child
+    that we have not reaped."""
     _write(f"{directory}/cgroup.procs", pid)
 
 
 def _read_ids(folders: Iterable[str], file: str) -> set[int]:
-    """The ids in cgroups' lists. A removed cgroup has none, and a threaded one no processes."""
+    """The ids that these cgroups list in this file. A removed cgroup lists nothing, and a threaded
+    one lists no processes."""
     found: set[int] = set()
     for folder in folders:
-        try:
+        with _suppress_errno(errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
             found.update(map(int, _read(f"{folder}/{file}").split()))
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
-                raise
     return found
 
 
@@ -654,7 +703,7 @@ def _walk_cgroups(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[st
 
 
 def _files_above(directory: str, file: str) -> list[str]:
-    """This file, in each cgroup above that has it."""
+    """The paths of this file in those cgroups above this one that have it."""
     paths = [f"{directory[: slash.start()]}/{file}" for slash in re.finditer("/", directory)]
     return [path for path in paths if not _is_gone(path)]
 
@@ -663,49 +712,55 @@ def _files_above(directory: str, file: str) -> list[str]:
 
 
 class _Host(NamedTuple):
-    mount: str  # of cgroup2
-    bus: Optional[str]  # of the manager that is to make the owned cgroup, unless we do
-    parent: str  # the name of the cgroup that the owned one goes below
+    """Where this host lets us make a cgroup."""
+
+    mount: str  # This is where cgroup2 is mounted.
+    bus: Optional[str]  # This leads to the systemd that is to make our cgroup, unless we do.
+    parent: str  # Our cgroup goes below the cgroup of this name.
 
 
 class _OwnedCgroup(NamedTuple):
-    """Where an owned cgroup is."""
+    """A cgroup that was made for one attempt. It has the two leaves `keeper` and `target`."""
 
     directory: str
-    is_scope: bool  # a scope, which systemd must remove itself or it may keep the unit
+    is_scope: bool  # systemd must remove a scope itself, or it may keep the unit.
 
 
 def _keeper_main(host: _Host, unit: str, supervisor: int, channel: socket.socket) -> None:
-    """The keeper. It answers as the canary, and its leaf stops systemd from deleting the scope.
-    When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
-    with suppress(OSError):  # any failure here counts as a hang-up
-        # `supervisor` is a pidfd, since a host program's fork may hold the link open.
+    """The keeper answers as the canary, and by staying in its leaf it stops systemd from deleting
+    the scope. When the supervisor hangs up or dies, it empties and removes the owned cgroup."""
+    with suppress(OSError):  # Any failure here counts as a hang-up.
+        # `supervisor` is a pidfd, since a fork of a host program may hold the channel open.
         while supervisor not in _readable([channel.fileno(), supervisor], -1) and channel.recv(16):
             channel.send(b"alive")
     owned = _locate_owned(host, os.getpid(), unit)
 
-    def clear() -> bool:
+    def kill_and_remove_target() -> bool:
         with suppress(OSError):
             _write(f"{owned.directory}/target/cgroup.kill", 1)
         return _remove_cgroup(f"{owned.directory}/target")
 
-    _wait_until(clear, inf)
-    if not owned.is_scope and not _remove_cgroup(
-        owned.directory
-    ):  # so we are in it, and must step out
+    _wait_until(kill_and_remove_target, inf)
+    # The keeper is still in the cgroup, and must leave it first.
+    if not owned.is_scope and not _remove_cgroup(owned.directory):
         _move(0, os.path.dirname(owned.directory))
         _wait_until(lambda: _remove_cgroup(owned.directory))
 
 
-class _Keeper:
-    """The supervisor's side of the keeper."""
+_KeeperMain = Callable[[_Host, str, int, socket.socket], None]
 
-    def __init__(self, attempt: _Attempt, host: _Host, keep: Any = _keeper_main, *fds: int) -> None:
+
+class _Keeper:
+    """Starts the keeper, and is the supervisor's side of it."""
+
+    def __init__(
+        self, attempt: _Attempt, host: _Host, main: _KeeperMain = _keeper_main, *fds: int
+    ) -> None:
         self.attempt = attempt
         self.host = host
         self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
         supervisor = _Process(attempt.cleanup, os.getpid()).fd
-        child_main = partial(keep, host, self.unit, supervisor)
+        child_main = partial(main, host, self.unit, supervisor)
         self.process, self.channel = _spawn(attempt.cleanup, child_main, supervisor, *fds)
 
     def answers(self) -> bool:
@@ -715,11 +770,12 @@ class _Keeper:
         except OSError:
             return False
 
-    def make_cgroup(self, *children: _Process, limits: Iterable[str] = ()) -> _Cgroup:
-        """Make the owned cgroup. Returns its leaf `target`, with these children of ours in it."""
+    def make_cgroup(self, *children: _Process, max_usec: int = _UNLIMITED) -> _Cgroup:
+        """Make the owned cgroup, and return its leaf `target` with these children of ours in it. If
+        it is a scope, systemd ends it after `max_usec`."""
         pids = [process.pid for process in (self.process, *children)]
         if self.host.bus:
-            _start_scope(self.host, self.unit, pids, limits)
+            _start_scope(self.host, self.unit, pids, max_usec)
         owned = _locate_owned(self.host, self.process.pid, self.unit)
         self.attempt.cleanup.callback(self.verify_cleanup, owned)
         if not self.host.bus:
@@ -739,24 +795,27 @@ class _Keeper:
         _require_removed(owned)
 
 
-def _start_scope(host: _Host, unit: str, pids: list[int], limits: Iterable[str]) -> None:
-    """systemd places the processes itself, since from an ssh login we have no right to."""
+def _start_scope(host: _Host, unit: str, pids: list[int], max_usec: int) -> None:
+    """Ask systemd for a scope. It moves the processes itself, as from an ssh login we may not."""
     import subprocess
 
-    settings = [
-        f"PIDs au {len(pids)} {' '.join(map(str, pids))}",
+    # Each property is a name, a D-Bus type and a value. An array's value begins with its length.
+    properties: list[list[object]] = [
+        ["PIDs", "au", len(pids), *pids],
         # Delegate=true would switch on cpuset too, which before Linux 6.2 unpins other processes.
-        "DelegateControllers as 1 pids",
-        "CollectMode s inactive-or-failed",
-        "TimeoutStopUSec t 2000000",
-        f"TasksMax t {2**64 - 1}",  # This means no limit. Otherwise a scope gets DefaultTasksMax.
-        f"Slice s {os.path.basename(host.parent)}",
-        *limits,
+        ["DelegateControllers", "as", 1, "pids"],
+        ["CollectMode", "s", "inactive-or-failed"],
+        ["TimeoutStopUSec", "t", 2_000_000],
+        ["RuntimeMaxUSec", "t", max_usec],
+        ["TasksMax", "t", _UNLIMITED],  # Without this, a scope gets DefaultTasksMax.
+        ["Slice", "s", os.path.basename(host.parent)],
     ]
-    call = f"""{_busctl()} --address=unix:path={host.bus} call org.freedesktop.systemd1
-        /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit
-        ssa(sv)a(sa(sv)) {unit} fail {len(settings)} {" ".join(settings)} 0"""
-    reply = subprocess.run(call.split(), env={}, capture_output=True, timeout=30)
+    service, path = "org.freedesktop.systemd1", "/org/freedesktop/systemd1"
+    call = [_busctl(), f"--address=unix:path={host.bus}", "call", service, path]
+    call += [f"{service}.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail"]
+    # The last argument is an empty array of auxiliary units.
+    call += map(str, itertools.chain([len(properties)], *properties, [0]))
+    reply = subprocess.run(call, env={}, capture_output=True, timeout=30)
     if reply.returncode or not _wait_until(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
         raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
 
@@ -770,14 +829,14 @@ def _locate_owned(host: _Host, keeper: int, unit: str) -> _OwnedCgroup:
 def _remove_cgroup(directory: str) -> bool:
     """Try to remove a cgroup of ours and those below it, and see whether it is gone."""
     for folder in reversed(list(_walk_cgroups(directory))):
-        with suppress(OSError):  # it is busy or gone, and the look below tells which
+        with suppress(OSError):  # It is busy or gone already, and the stat below tells which.
             os.rmdir(folder)
     return _is_gone(directory)
 
 
 def _require_removed(owned: _OwnedCgroup) -> None:
-    clear = _is_gone if owned.is_scope else _remove_cgroup
-    if not _wait_until(lambda: clear(owned.directory)):
+    is_removed = _is_gone if owned.is_scope else _remove_cgroup
+    if not _wait_until(lambda: is_removed(owned.directory)):
         raise Unproven(f"{owned.directory} is left; empty and rmdir it", "cleanup_failed")
 
 
@@ -786,12 +845,11 @@ def _require_removed(owned: _OwnedCgroup) -> None:
 
 def preflight(operator: Union[str, int, None] = None) -> _Json:
     """Report what this host offers, changing nothing."""
-    rows = _REQUIRED_CHECKS.copy()
+    wanted = _REQUIRED_CHECKS.copy()
     if operator is not None:
-        rows.append(
-            ("operator", lambda: _check_operator(str(operator)), "name an account, not root")
-        )
-    checks = [_run_check(*row) for row in rows + _OPTIONAL_CHECKS]
+        look = partial(_check_operator, str(operator))
+        wanted.append(_Check("operator", look, "name an account, not root"))
+    checks = [_run_check(check) for check in wanted + _OPTIONAL_CHECKS]
     report = {
         "schema": "eggcracker.preflight.v1",
         **_source_identity(),
@@ -800,32 +858,40 @@ def preflight(operator: Union[str, int, None] = None) -> _Json:
         "changes_made": False,
         "checks": checks,
     }
-    _require(checks, **report, result="PREFLIGHT_BLOCKED")
+    _require_passed(checks, **report, result="PREFLIGHT_BLOCKED")
     return {**report, "result": "PREFLIGHT_PASSED"}
 
 
-_Answer = tuple[Optional[bool], str]  # the answer, or None if it takes a change to tell, and why
+# A check gives its answer, or None if that cannot be told without a change, and what it has seen.
+_Answer = tuple[Optional[bool], str]
 
 
-def _run_check(name: str, see: Callable[[], _Answer], fix: str, required: bool = True) -> _Json:
+class _Check(NamedTuple):
+    name: str
+    look: Callable[[], _Answer]
+    fix: str
+
+
+def _run_check(check: _Check) -> _Json:
     try:
-        ok, seen = see()
+        ok, seen = check.look()
     except Exception as error:
-        if getattr(error, "errno", None) in _OUT_OF_DESCRIPTORS:  # which says nothing of the host
+        if getattr(error, "errno", None) in _OUT_OF_DESCRIPTORS:  # This says nothing of the host.
             raise Refused(*_reason_and_code(error)) from error
         ok, seen = False, _short_text(error)
-    remedy = fix if ok is False else None
-    return {"name": name, "required": required, "ok": ok, "seen": seen, "fix": remedy}
+    required = check not in _OPTIONAL_CHECKS
+    fix = check.fix if ok is False else None
+    return {"name": check.name, "required": required, "ok": ok, "seen": seen, "fix": fix}
 
 
-def _require(answers: Iterable[_Json], **report: Any) -> None:
+def _require_passed(answers: Iterable[_Json], **report: object) -> None:
     for check in answers:
         if check["required"] and check["ok"] is False:
             raise Refused("{name}: {seen}; {fix}".format(**check), check["name"], **report)
 
 
 def _check_proc() -> _Answer:
-    _read("/proc/1/stat")  # which hidepid denies
+    _read("/proc/1/stat")  # This fails if /proc is mounted with hidepid.
     is_ours = os.readlink("/proc/self") == str(os.getpid())
     return is_ours, f"/proc of {'this' if is_ours else 'another'} PID namespace"
 
@@ -846,13 +912,13 @@ def _check_cgroup_kill() -> _Answer:
     mount = _cgroup_mount("cgroup2")
     for folder in _walk_cgroups(mount) if mount else ():
         found = os.access(f"{folder}/cgroup.kill", os.F_OK)
-        if os.access(f"{folder}/cgroup.type", os.F_OK):  # the root cgroup has neither file
+        if os.access(f"{folder}/cgroup.type", os.F_OK):  # The root cgroup has neither file.
             return found, f"a cgroup {'has' if found else 'lacks'} cgroup.kill"
     return None, "no cgroup below the root to look in"
 
 
 def _check_privilege() -> _Answer:
-    if os.geteuid() == 0:
+    if _is_root():
         return True, "root"
     host = _find_host()
     return os.access(host.bus or host.mount + host.parent, os.W_OK), "not root"
@@ -892,23 +958,24 @@ def _check_fanotify() -> _Answer:
     return True, "fanotify, with pidfds"
 
 
-_REQUIRED_CHECKS: list[Any] = [
-    ("proc", _check_proc, "mount this PID namespace's /proc, without hidepid"),
-    ("pidfd", _check_pidfd, "allow system calls 424 and 434"),
-    ("cgroup2", _check_cgroup2, "mount cgroup2 read-write"),
-    ("cgroup_kill", _check_cgroup_kill, "use Linux 5.14 or later"),
-    ("privilege", _check_privilege, "use sudo, a systemd user manager or a delegated cgroup"),
-    ("service_manager", _check_service_manager, "install D-Bus and busctl"),
+_REQUIRED_CHECKS = [
+    _Check("proc", _check_proc, "mount this PID namespace's /proc, without hidepid"),
+    _Check("pidfd", _check_pidfd, "allow system calls 424 and 434"),
+    _Check("cgroup2", _check_cgroup2, "mount cgroup2 read-write"),
+    _Check("cgroup_kill", _check_cgroup_kill, "use Linux 5.14 or later"),
+    _Check("privilege", _check_privilege, "use sudo, a systemd user manager or a delegated cgroup"),
+    _Check("service_manager", _check_service_manager, "install D-Bus and busctl"),
 ]
 _OPTIONAL_CHECKS = [
-    ("offline_boundary", _check_offline_boundary, "use --block-network or --allow-network", False),
-    ("task_limit", _check_task_limit, "enable pids, or omit --tasks", False),
-    ("fanotify", _check_fanotify, "use sudo, on Linux 5.15+", False),
+    _Check("offline_boundary", _check_offline_boundary, "use --block-network or --allow-network"),
+    _Check("task_limit", _check_task_limit, "enable pids, or omit --tasks"),
+    _Check("fanotify", _check_fanotify, "use sudo, on Linux 5.15+"),
 ]
 
 
 def _find_host(may_nest: bool = True) -> _Host:
-    """See where a cgroup of our own can go without leaving the caller's limits behind."""
+    """See where a cgroup of our own can go without leaving the caller's limits behind. Under
+    systemd that is a new scope, or with `may_nest` a unit that was delegated to us."""
     mount = _cgroup_mount("cgroup2")
     if mount is None:
         raise OSError("no cgroup2 is mounted from its root")
@@ -920,7 +987,8 @@ def _find_host(may_nest: bool = True) -> _Host:
     if uid != 0:
         bus, default = f"/run/user/{uid}/bus", "app"
         manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
-    slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))+", caller)  # an ssh login is in none
+    # We stay in the caller's slice. For a user who logged in by ssh, that is not the manager's.
+    slices = re.match(rf"{manager}(/[^/]+\.slice(?=/))+", caller)
     return _Host(mount, bus, slices[0] if slices else f"{manager}/{default}.slice")
 
 
@@ -930,30 +998,31 @@ def _has_systemd() -> bool:
 
 
 def _is_delegated(mount: str, name: str) -> bool:
-    """Whether systemd has given us the unit that this cgroup is in. A user manager is marked as
-    delegated, but the units below it are that manager's."""
+    """Whether systemd has delegated to us the unit that this cgroup is in. A user manager has the
+    attribute too, but the units below it are that manager's."""
     unit = re.match(r"(.*(\.slice|/user@\d+\.service))?/[^/]+\.(service|scope)", name)
     if unit is None:
         return False
-    marked = {"user.delegate", "trusted.delegate"} & set(os.listxattr(mount + unit[0]))
-    return bool(marked) and os.access(mount + unit[0], os.W_OK)
+    xattrs = {"user.delegate", "trusted.delegate"} & set(os.listxattr(mount + unit[0]))
+    return bool(xattrs) and os.access(mount + unit[0], os.W_OK)
 
 
-def _busctl() -> Optional[str]:
+def _busctl() -> str:
+    """The path of busctl, or an empty string. The last folder is where NixOS has it."""
     import shutil
 
-    return shutil.which(
-        "busctl", path=f"{_SYSTEM_PATH}:/run/current-system/sw/bin"
-    )  # the last is NixOS's
+    return shutil.which("busctl", path=f"{_SYSTEM_PATH}:/run/current-system/sw/bin") or ""
 
 
 def _unescape(field: str) -> str:
+    """mountinfo writes a space, a tab, a newline or a backslash in octal."""
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
 def _cgroup_mount(kind: str, option: str = "") -> Optional[str]:
     """Where a cgroup hierarchy is mounted from its root, and not hidden by a later mount."""
-    row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"  # ids, root, point ... - type ...
+    # A row is: id parent major:minor root point options... - type source options
+    row = rf"(?m)^\d+ \d+ \S+ / (\S+) .* - {kind} .*{option}"
     for point in map(_unescape, re.findall(row, _read("/proc/self/mountinfo"))):
         if not _is_gone(f"{point}/cgroup.procs"):
             return point
@@ -965,12 +1034,14 @@ def _cgroup_mount(kind: str, option: str = "") -> Optional[str]:
 _STDIN, _STDOUT, _STDERR = range(3)
 _PREFLIGHT = "--preflight-only"
 _PROBE = "--i-understand-this-kills-a-test-tree"
+_RECEIPT_LOST = "eggcracker: the receipt could not be written; see to the output"
 _EXIT_STATUS = dict(PREFLIGHT_PASSED=0, TERMINATED=0, UNPROVEN=1, PREFLIGHT_BLOCKED=3, REFUSED=3)
 
 
-def _catch_failure(call: Callable[[], Any]) -> tuple[_Json, Optional[_Failure]]:
+def _catch_failure(call: Callable[[], Optional[_Json]]) -> tuple[_Json, Optional[_Failure]]:
+    """The receipt of a call, and its failure if it had one."""
     try:
-        return call(), None
+        return call() or {}, None
     except Exception as error:
         failure = error if isinstance(error, _Failure) else Unproven(*_reason_and_code(error))
         return failure.receipt, failure
@@ -982,30 +1053,38 @@ def _render(report: _Json, fd: int) -> str:
     return re.sub(r"\n {6}|\n {4}(?=})", " ", text) if "checks" in report else text
 
 
-def _print_line(fd: int, text: str) -> bool:
+def _write_within(fd: int, data: bytes, seconds: float) -> bytes:
+    """Write for as long as the reader makes room within this time, and return what is left."""
+    with suppress(BlockingIOError):
+        while data and _poll({fd: select.POLLOUT}, seconds):
+            written = os.write(fd, data[: select.PIPE_BUF])  # A ready pipe has room for this much.
+            data = data[written:]
+    return data
+
+
+def _print_line(fd: int, text: str, seconds: float = -1) -> bool:
+    """Say whether the whole line was written."""
     with suppress(OSError):
-        line = f"{text}\n".encode()
-        return os.write(fd, line) == len(line)
+        return not _write_within(fd, f"{text}\n".encode(), seconds)
     return False
 
 
-def _report(
-    call: Callable[[], _Json], say: Callable[[int, str], bool] = _print_line, result: str = ""
-) -> int:
-    """Make a call, print what came of it, and return the exit status. `result` stands in for that
-    of a report which has none. An unknown result is a failure."""
+def _report(call: Callable[[], _Json], seconds: float = -1, default_result: str = "") -> int:
+    """Make a call, print what came of it, and return the exit status, which is 1 for an unknown
+    result. A slow reader is given `seconds` to make room."""
     receipt, failure = _catch_failure(call)
     if failure:
-        say(_STDERR, f"eggcracker: {failure}")
-    if not say(_STDOUT, _render(receipt, _STDOUT)):
-        say(_STDERR, "eggcracker: the receipt could not be written; see to the output")
+        _print_line(_STDERR, f"eggcracker: {failure}", seconds)
+    if not _print_line(_STDOUT, _render(receipt, _STDOUT), seconds):
+        _print_line(_STDERR, _RECEIPT_LOST, seconds)
         return 1
-    return _EXIT_STATUS.get(receipt.get("result", result), 1)
+    return _EXIT_STATUS.get(receipt.get("result", default_result), 1)
 
 
 def _block_signals() -> None:
-    """Nothing may cut a kill short or suspend a deadline. A SIGHUP that nohup ignores stays so."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel reaps our children
+    """No signal may cut a kill short or suspend a deadline. Under nohup, SIGHUP stays ignored."""
+    # If our caller has left SIGCHLD ignored, the kernel would reap our children.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     blocked = signal.valid_signals()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         blocked.remove(signal.SIGHUP)
@@ -1014,12 +1093,13 @@ def _block_signals() -> None:
 
 def _prove_main(words: list[str]) -> None:
     """Exit, if these words ask for preflight or the probe. Anything else is for the last part."""
-    # Beside the flag there may be nothing, or --operator USER, or --operator=USER.
+    # Beside the flag there may be nothing, --operator=USER, or --operator USER, which the join
+    # turns into the former. USER may not look like an option.
     others = "=".join(word for word in words if word != _PREFLIGHT)
     operator = re.fullmatch(r"(?:--operator=(?!--|-h$)([^=]+))?", others)
     if operator and words.count(_PREFLIGHT) == 1:
         _block_signals()
-        os._exit(_report(lambda: preflight(operator[1])))  # no output is buffered
+        os._exit(_report(lambda: preflight(operator[1])))  # No output is buffered.
     if words == [_PROBE]:
         _block_signals()
         os._exit(_report(probe))
@@ -1031,7 +1111,6 @@ if _IS_COMMAND:
 
 # ==== 2 Capture: choose running processes, refuse the protected, and move them ====================
 
-import itertools
 import resource
 import threading
 from collections import defaultdict
@@ -1074,15 +1153,19 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
 
 
 def _kill_or_list(
-    target: "_Target", dry_run: bool, path: Optional[_Path] = None, in_place: bool = False
+    target: "_Target", dry_run: bool, journal_path: Optional[_Path] = None, in_place: bool = False
 ) -> None:
-    """Kill a target in one of the two ways below, or only list it."""
+    """Kill a target where it is, or after moving it. A dry run only lists it."""
     attempt = target.attempt
-    journal = _Journal(attempt, path)
+    journal = _Journal(attempt, journal_path)
     if not in_place:
         attempt.cgroups.append(target.destination)
     if dry_run:
-        members = target.cgroups[0].members() if in_place else _with_threads(_hold_all(target))
+        if in_place:
+            members = target.cgroups[0].members()
+        else:
+            pids = _hold_all(target)
+            members = _Members(pids, {thread for pid in pids for thread in _threads(pid)})
         attempt.note_members(members)
         attempt.note(pids=sorted(members.pids)[:_MAX_PIDS])
         attempt.result = _DRY_RUN
@@ -1098,6 +1181,7 @@ def _kill_or_list(
 
 
 def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None:
+    """Start the keeper, make our cgroup if it is needed, and kill."""
     try:
         keeper = _Keeper(target.attempt, target.host)
         owned = None if in_place else keeper.make_cgroup()
@@ -1108,7 +1192,8 @@ def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None
         journal.phase("armed")
         _begin_to_act(target)
         reason = "with no room to fork a keeper, it was killed without proof; look for the rest"
-        raise Unproven(reason, "canary_lost") from error  # The caller sends the SIGKILL.
+        # Having begun to act, we fail, and so _kill_all_after_failure sends the SIGKILL.
+        raise Unproven(reason, "canary_lost") from error
     journal.phase("armed")
     if owned:
         _capture(target, keeper, owned)
@@ -1123,7 +1208,7 @@ def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
     target.attempt.begin_acting()
     members = cgroup.members()
     # cgroup.kill can miss a process whose main thread has exited, so those are held by pidfd too.
-    target.hold(members.pids - members.threads, partial(_contains, target.host, cgroup))
+    target.add_members(members.pids - members.threads, partial(_contains, target.host, cgroup))
     _kill(target.attempt, keeper, cgroup, target.held.values())
 
 
@@ -1138,9 +1223,8 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     moved: set[_Process] = set()
 
     def move_members() -> None:
-        for (
-            xattr
-        ) in target.approval_xattrs:  # With these copies, `revoke` can still find a survivor.
+        # With copies of these attributes, `revoke` can still find a survivor.
+        for xattr in target.approval_xattrs:
             os.setxattr(owned.path, f"{_APPROVAL_XATTR}.{hashlib.sha256(xattr).hexdigest()}", xattr)
         # If we die, the keeper kills what was moved. Parents go last, so a repeat finds the rest.
         for process in reversed(target.held.values()):
@@ -1148,22 +1232,21 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
                 _move_checked(process, procs_fd, owned, keeper)
                 moved.add(process)
 
-    def capture_round() -> bool:
+    def move_and_survey() -> bool:
         """No fork is under way across a move, so a survey after the moves shows every child."""
         move_members()
         return not target.survey() and all(map(_is_empty_or_removed, target.cgroups))
 
-    if not (
-        capture_round() or _wait_until(capture_round)
-    ):  # A tree can be huge, so one round is untimed.
+    # The first round is not timed, since a tree can be huge.
+    if not (move_and_survey() or _wait_until(move_and_survey)):
         raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
     _kill(attempt, keeper, owned, target.held.values(), began)
 
 
 def _begin_to_act(target: "_Target") -> None:
-    """Hold the whole target first, so that what cannot be held is refused untouched. Root can
-    always kill a cgroup whole, so there it does not wait for a listing that might fail."""
-    if target.is_tree or os.geteuid() != 0:
+    """Hold the whole target first, so that what cannot be held is refused untouched. Root skips
+    that for a cgroup, which it can kill whole even if a listing fails."""
+    if target.is_tree or not _is_root():
         target.attempt.note(target_processes=len(_hold_all(target)))
     _refuse_if_interrupted()
     target.attempt.begin_acting()
@@ -1179,7 +1262,7 @@ def _hold_all(target: "_Target") -> set[int]:
 
 
 def _kill_all_after_failure(target: "_Target") -> None:
-    """Whatever went wrong, all that was found gets SIGKILL, and no listing has spared a cgroup."""
+    """Once a kill has begun, no failure spares the target. All that was found gets SIGKILL."""
     for cgroup in target.cgroups:
         with suppress(OSError):
             cgroup.kill()
@@ -1193,18 +1276,21 @@ def _kill_all_after_failure(target: "_Target") -> None:
 def _require_runs_removed(target: "_Target") -> None:
     """A run whose keeper we have killed has no one else to remove its cgroups."""
     if target.attempt.has_acted:
-        for owned in target.runs:
+        for owned in target.nested_runs:
             _require_removed(owned)
 
 
 def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) -> None:
-    """A move takes a bare pid, so the process is checked before it and after it."""
+    """The kernel moves a process by its bare pid. So we check by its pidfd, before the move and
+    after it, that the pid is still its own."""
     with suppress(ProcessLookupError):
         if not process.signal(0):
             return
         os.write(procs_fd, b"%d" % process.pid)
         if not process.signal(0) and _contains(keeper.host, owned, process.pid):
-            keeper.process.signal(signal.SIGKILL)  # or it would kill the pid's new owner
+            # The pid was reused, so we have moved an unrelated process. Kill the keeper, or it
+            # would kill that process as it cleans up. Then move the process to its parent's cgroup.
+            keeper.process.signal(signal.SIGKILL)
             with suppress(OSError):
                 _move(process.pid, _cgroup_folder(keeper.host.mount, _parent(process.pid)))
             raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
@@ -1212,45 +1298,53 @@ def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Kee
 
 _OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
 _APPROVAL_XATTR = (
-    "trusted.eggcracker"  # of an approved run. Only root can set it; it dies with the cgroup
+    # This extended attribute on a cgroup says that its run is approved. Only root can set it.
+    "trusted.eggcracker"
 )
 _OWNED_NAME = r"eggcracker-[0-9a-f]{16}\.scope"
+_PidTest = Callable[[int], bool]
 _PF_KTHREAD = 0x00200000
 _CLOCK_BOOTTIME = 7  # Some builds of Python lack this constant.
-_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
-_CAPTURE_LOCK = threading.Lock()  # a host's threads take turns to lift the descriptor limit
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # This is the kernel's PROC_PID_INIT_INO.
+_CAPTURE_LOCK = threading.Lock()
 
 # ---- The target: what may be killed ----
 
 
 class _Target:
-    """What was named, and all that is found to belong to it. It neither signals nor moves."""
+    """Finds and holds all that belongs to what was named. It moves nothing, and sends only signal
+    0, which asks whether a process is still there."""
 
     def __init__(self, attempt: _Attempt, host: _Host, takes_sessions: bool = False) -> None:
         self.attempt = attempt
         self.host = host
         self.takes_sessions = takes_sessions
-        self.destination = f"{host.mount}{host.parent}/"  # where our own cgroup would go
-        self.own_ancestry = {os.getpid(), *_ancestors(os.getpid())}
-        self.held: dict[int, _Process] = {}  # parents first, zombies too
-        self.cgroups: list[_Cgroup] = []  # to be emptied
-        self.origins: set[str] = set()  # the cgroups that members were found in
-        self.approval_xattrs: set[bytes] = set()  # of the approved runs among those
-        self.runs: list[_OwnedCgroup] = []  # whose keepers are in the tree
+        # Our own cgroup would go in this directory.
+        self.destination = f"{host.mount}{host.parent}/"
+        self.own_ancestry = set(_ancestry(os.getpid()))
+        # Parents come before their children, and zombies count.
+        self.held: dict[int, _Process] = {}
+        self.cgroups: list[_Cgroup] = []  # These are to be emptied.
+        self.origins: set[str] = set()  # Members were found in these cgroups.
+        self.approval_xattrs: set[bytes] = set()  # These are from the approved runs among those.
+        self.nested_runs: list[_OwnedCgroup] = []  # The keepers of these runs are in the tree.
         self.is_tree = False
+        # Each member takes a descriptor. The threads of a host program share that limit.
         attempt.cleanup.enter_context(_CAPTURE_LOCK)
-        _raise_descriptor_limit(attempt.cleanup)  # there is a pidfd for each process
+        _raise_descriptor_limit(attempt.cleanup)
 
-    def add_tree(self, pid: int, belongs: Callable[[int], bool]) -> None:
+    def add_tree(self, pid: int, belongs: _PidTest) -> None:
+        """Add a process as the top of a tree. `belongs` is asked once its pidfd is open."""
         self.is_tree = True
         with suppress(ProcessLookupError):
             if pid == 1 or _stat(pid).flags & _PF_KTHREAD:
                 raise Refused(f"pid {pid} is init or a kernel thread; name a workload", "protected")
-        self.hold([pid], belongs)
+        self.add_members([pid], belongs)
         if pid not in self.held or self.held[pid].exited():
             raise Refused(f"no process {pid} is running; check the pid", "no_such_process")
 
     def add_cgroup(self, directory: str) -> None:
+        """Add a cgroup, unless it is protected."""
         cgroup = _Cgroup(self.attempt.cleanup, directory)
         if _read(f"{cgroup.path}/cgroup.type") == "threaded\n":
             raise Refused("a threaded cgroup holds no whole process; name its parent", "bad_cgroup")
@@ -1266,18 +1360,19 @@ class _Target:
         self.attempt.cgroups.append(directory)
 
     def add_run(self, directory: Optional[str]) -> None:
-        """Skip a cgroup that is gone, or only has a run's name. The tree is killed anyway."""
+        """Add the cgroup of a run that the tree is part of. If that is gone, or is threaded and so
+        only has a run's name, it is skipped, and the tree is killed without it."""
         with suppress(FileNotFoundError):
             if directory and _read(f"{directory}/cgroup.type") != "threaded\n":
                 self.add_cgroup(directory)
 
     def is_member(self, pid: int) -> bool:
-        """Until it is reaped, a member keeps its pid, and no other session can have that id."""
+        """Until it is reaped a member keeps its pid, so no other process or session has that id."""
         return pid in self.held and self.held[pid].signal(0)
 
-    def hold(self, pids: Iterable[int], belongs: Callable[[int], bool]) -> list[int]:
-        """Hold those of these processes that belong, and return all that were not yet members.
-        Nothing else adds a member."""
+    def add_members(self, pids: Iterable[int], belongs: _PidTest) -> list[int]:
+        """Hold those of these processes that belong, and return all the pids that were not yet
+        members. Nothing else adds a member."""
         new = [pid for pid in pids if not self.is_member(pid)]
         for pid in new:
             process = _hold_if(self.attempt.cleanup, pid, belongs)
@@ -1288,12 +1383,12 @@ class _Target:
                 raise Refused(reason, "contains_self")
             self.held[pid] = process
             with suppress(ProcessLookupError):
-                self.add_origin(pid)
+                self.include_origin(pid)
         return new
 
-    def add_origin(self, pid: int) -> None:
-        """Refuse a member that we cannot move. If it is in a run, keep that run's approval marks,
-        and if it is a run's keeper, add the whole run."""
+    def include_origin(self, pid: int) -> None:
+        """Look at the cgroup that a member is in, and refuse if we cannot move it from there. If
+        the member is the keeper of a run, that whole run is added to the target."""
         origin = _cgroup_folder(self.host.mount, pid)
         if origin in self.origins:
             return
@@ -1302,7 +1397,7 @@ class _Target:
         self.approval_xattrs.update(_approval_xattrs(_run_containing(origin)))
         keeper = re.search(rf"/({_OWNED_NAME})/keeper$", origin)
         if keeper and self.is_tree:
-            self.runs += [
+            self.nested_runs += [
                 _locate_owned(self.host, pid, keeper[1]),
                 *_v1_pids_cgroups(pid, keeper[1]),
             ]
@@ -1314,17 +1409,21 @@ class _Target:
         new = self.survey_tree() if self.is_tree else []
         for cgroup in self.cgroups:
             is_inside = partial(_contains, self.host, cgroup)
-            new += self.hold(sorted(cgroup.members().pids), is_inside)
+            new += self.add_members(sorted(cgroup.members().pids), is_inside)
         return new
 
     def survey_tree(self) -> list[int]:
         now = _ticks_since_boot()
-        sessions = cache(_sessions)  # Few trees need all of /proc to be read.
+        sessions = cache(_sessions)  # This reads all of /proc, which few trees need.
 
-        def is_the_child(pid: int) -> bool:
+        def is_listed_child(pid: int) -> bool:
             """If it began before the listing, the pid was not reused, whoever its parent is now."""
             entry = _stat(pid)
             return entry.started < now or self.is_member(entry.parent)
+
+        def is_in_members_session(pid: int) -> bool:
+            """A session is only ever inherited, so all in it descend from its leader."""
+            return self.is_member(os.getsid(pid))
 
         # Children come first, since one that exits hands its own to a subreaper above it.
         queue, new = list(reversed(self.held.values())), []
@@ -1332,13 +1431,10 @@ class _Target:
             children = _children(member.pid)
             if not member.signal(0):  # It was reaped, so that list may have been another's.
                 continue
-            found = self.hold(children, is_the_child)
+            found = self.add_members(children, is_listed_child)
             with suppress(ProcessLookupError):
-                # All in a session descend from its leader.
                 if self.takes_sessions and os.getsid(member.pid) == member.pid:
-                    found += self.hold(
-                        sessions()[member.pid], lambda pid: self.is_member(os.getsid(pid))
-                    )
+                    found += self.add_members(sessions()[member.pid], is_in_members_session)
             queue += [self.held[pid] for pid in found if pid in self.held]
             new += found
         return new
@@ -1354,9 +1450,10 @@ def _require_movable(origin: str, destination: str) -> None:
 
 
 def _resolve_cgroup_path(host: _Host, path: str) -> str:
-    """A cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
+    """The directory of a cgroup that was given as a directory, or as /proc/PID/cgroup prints it."""
     given = path.removeprefix("0::")
-    if re.match(r"/+\.\.(/|$)", given):  # which would be read as a cgroup of ours by that name
+    # Without this check, the rest of the name would be taken for a cgroup in our namespace.
+    if re.match(r"/+\.\.(/|$)", given):
         raise Refused(f"{path!r} is {_OUTSIDE_NAMESPACE}", "bad_cgroup")
     directory = os.path.abspath(given)
     if os.path.isabs(given) and not f"{directory}/".startswith(f"{host.mount}/"):
@@ -1379,18 +1476,20 @@ class _ForeignProcess(_Process):
         try:
             super().__init__(cleanup, pid)
         except OSError as error:
-            # Either is the answer for a thread, and for a reaped pid that still names a session.
+            # pidfd_open gives these errors for a thread, and for a reaped pid that still names a
+            # session. For the latter, _process_of raises ProcessLookupError.
             if error.errno in (errno.EINVAL, errno.ENOENT) and _process_of(pid) != pid:
                 raise ProcessLookupError(f"{pid} is a thread") from None
             raise
 
     def is_dead(self) -> bool:
-        """A debugger keeps dead threads as zombies, and the pidfd waits for them."""
+        """While a debugger keeps dead threads as zombies, the pidfd does not turn readable."""
         return self.exited() or not any(_live_threads(self.pid))
 
 
-def _hold_if(cleanup: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Optional[_Process]:
-    """Open, look, and see it unreaped: only so is the process held the one that was looked at."""
+def _hold_if(cleanup: ExitStack, pid: int, belongs: _PidTest) -> Optional[_Process]:
+    """Open a pidfd, test the process by its pid, and then check that it is still unreaped. Only in
+    that order is the process that we hold sure to be the one that was tested."""
     with suppress(ProcessLookupError):
         process = _ForeignProcess(cleanup, pid)
         if belongs(pid) and process.signal(0):
@@ -1399,17 +1498,20 @@ def _hold_if(cleanup: ExitStack, pid: int, belongs: Callable[[int], bool]) -> Op
 
 
 class _Stat(NamedTuple):
+    """Some fields of /proc/PID/stat."""
+
     state: str
     parent: int
     group: int
-    foreground: int  # the group that has its terminal
+    foreground: int  # This process group is in the foreground of its terminal.
     flags: int
     started: int  # This is in clock ticks since boot.
     stack: int  # This is the address at which its stack begins.
 
 
 def _stat(pid: int) -> _Stat:
-    after_name = _read_proc(pid, "stat").rpartition(") ")[2]  # the name may hold any byte
+    # The process's name, in brackets, may hold any byte.
+    after_name = _read_proc(pid, "stat").rpartition(") ")[2]
     state, parent, group, _, _, foreground, flags, *rest = after_name.split()
     return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12], rest[18])))
 
@@ -1422,23 +1524,18 @@ def _parent(pid: int) -> int:
     return _stat(pid).parent
 
 
-def _ancestors(pid: int) -> Iterator[int]:
-    """Nearest first, as far as they last. The last is 0, which stands for none in sight."""
+def _ancestry(pid: int) -> Iterator[int]:
+    """A process and its ancestors, as far as they can be seen."""
     with suppress(ProcessLookupError):
         while pid:
-            pid = _parent(pid)
             yield pid
+            pid = _parent(pid)
 
 
 def _threads(pid: int) -> list[int]:
-    try:
+    with suppress(FileNotFoundError, ProcessLookupError):
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError):
-        return []
-
-
-def _with_threads(pids: set[int]) -> _Members:
-    return _Members(pids, {thread for pid in pids for thread in _threads(pid)})
+    return []
 
 
 def _live_threads(pid: int) -> Iterator[int]:
@@ -1449,7 +1546,7 @@ def _live_threads(pid: int) -> Iterator[int]:
 
 
 def _children(pid: int) -> list[int]:
-    """Each thread has its own list."""
+    """The kernel keeps a list of children for each thread."""
     found: list[int] = []
     for thread in _threads(pid):
         try:
@@ -1474,52 +1571,49 @@ def _sessions() -> Mapping[int, list[int]]:
 
 
 def _live_thread(pid: int) -> int:
-    """Once a main thread has exited, /proc shows the truth only under the other threads."""
+    """The thread under which /proc describes a process. Once the main thread has exited, that must
+    be one of the others."""
     return next(_live_threads(pid), pid) if _stat(pid).state == "Z" else pid
 
 
 def _cgroup_folder(mount: str, pid: int) -> str:
-    """The directory of a process's cgroup. If its name is too long to read, the root's."""
-    try:
+    """The directory of a process's cgroup, or of the root if the name is too long to read."""
+    with _suppress_errno(errno.ENAMETOOLONG):
         return mount + _cgroup_of(_live_thread(pid))
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
-            raise
     return mount
 
 
 def _contains(host: _Host, cgroup: _Cgroup, pid: int) -> bool:
-    """The name in /proc means this cgroup for as long as the held one still exists."""
+    """Whether a process is in or below a cgroup. Its path in /proc means the cgroup that we hold
+    only for as long as that one has not been removed."""
     is_below = f"{_cgroup_folder(host.mount, pid)}/".startswith(f"{cgroup.directory}/")
     return is_below and not _is_gone(f"{cgroup.path}/cgroup.kill")
 
 
 def _is_empty_or_removed(cgroup: _Cgroup) -> bool:
-    """Unpopulated, or else removed, which the kernel allows only then."""
-    try:
-        return not cgroup.populated()
-    except OSError as error:
-        if error.errno != errno.ENODEV:
-            raise
+    """The kernel lets a cgroup be removed only once it is empty."""
+    with _suppress_errno(errno.ENODEV):
+        return cgroup.is_empty()
     return True
 
 
 def _run_containing(directory: str) -> Optional[str]:
-    """The cgroup of the run, or of the kill, that this cgroup is in."""
+    """The leaf `target` of the run, or of the kill, that this cgroup is in."""
     found = re.match(rf".*?/{_OWNED_NAME}/target(?=/|$)", directory)
     return found[0] if found else None
 
 
 def _v1_pids_cgroups(keeper: int, unit: str) -> list[_OwnedCgroup]:
-    """On a hybrid host, --tasks gives a run a second cgroup, in the v1 pids hierarchy."""
+    """On a hybrid host, --tasks gives a run a second cgroup, in the v1 pids hierarchy. The list
+    holds that cgroup's place, or is empty on other hosts."""
     mount = _cgroup_mount("cgroup", "pids")
     return [_OwnedCgroup(f"{mount}{_cgroup_of(keeper, 'pids')}/{unit}", False)] if mount else []
 
 
 def _approval_xattrs(run: Optional[str]) -> list[bytes]:
-    """An approved run has one. A kill's cgroup has those of all the runs that it took from.
-    Without CAP_SYS_ADMIN the kernel says that there are none."""
-    with suppress(FileNotFoundError):  # that run has ended
+    """An approved run has one attribute. A kill's cgroup has those of all the runs that it took
+    processes from. Without CAP_SYS_ADMIN the kernel says that there are none."""
+    with suppress(FileNotFoundError):  # That run has ended.
         if run:
             return [
                 os.getxattr(run, name)
@@ -1553,7 +1647,7 @@ class _Journal:
             while line and self.fd is not None:
                 line = line[os.write(self.fd, line) :]
                 os.fsync(self.fd)
-        except OSError as error:  # after the act, the attempt makes this Unproven
+        except OSError as error:  # If we have acted by now, the attempt turns this into Unproven.
             raise Refused(f"the journal is incomplete: {error}; free space", "journal") from None
 
     def phase(self, name: str) -> None:
@@ -1563,7 +1657,7 @@ class _Journal:
         try:
             self.append(receipt)
         finally:
-            _LIBC.close(self.fd)  # it is synced, so an error here would lose nothing
+            _LIBC.close(self.fd)  # The file has been synced, so an error here would lose nothing.
 
 
 def _sync_folder(path: _Path) -> None:
@@ -1578,13 +1672,13 @@ def _raise_descriptor_limit(cleanup: ExitStack) -> None:
 
 
 def _use_realtime_priority(cleanup: ExitStack) -> None:
-    """As root, get ahead of ordinary processes if allowed. No child inherits it.
-    Under an RLIMIT_RTTIME, the kernel would kill us for a long capture."""
+    """As root, run ahead of ordinary processes, if we may. No child inherits that. We do without it
+    under an RLIMIT_RTTIME, since the kernel would kill us for a long capture."""
     with suppress(OSError):
         # Some builds of Python cannot ask getrlimit for this limit. Its hard value comes second.
         is_unlimited = re.search(r"realtime timeout +\w+ +unlimited", _read("/proc/self/limits"))
         is_ordinary = os.sched_getparam(0).sched_priority == 0
-        if os.geteuid() == 0 and is_unlimited and is_ordinary:
+        if _is_root() and is_unlimited and is_ordinary:
             os.sched_setscheduler(0, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
             # Without CAP_SYS_NICE the reset-on-fork flag cannot be cleared, so it stays.
             ordinary = os.SCHED_OTHER | os.SCHED_RESET_ON_FORK
@@ -1596,35 +1690,41 @@ def _use_realtime_priority(cleanup: ExitStack) -> None:
 
 def _signal_cgroup(host: _Host, cgroup: _Cgroup, number: int) -> None:
     """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
-    meanwhile, or one could fork, or see another end, before it has had its own."""
-    _write(f"{cgroup.path}/cgroup.freeze", 1)  # unlike SIGSTOP, this is not told to a parent
-    _wait_until(
-        lambda: b"frozen 1" in os.pread(cgroup.events_fd, 256, 0), 0.25
-    )  # a D task never freezes
+    meanwhile. Otherwise one could fork, or see another end, before it had the signal."""
+    # Unlike SIGSTOP, a freeze is not reported to a parent.
+    _write(f"{cgroup.path}/cgroup.freeze", 1)
+    # We go on after a time, since a task in uninterruptible sleep does not freeze.
+    _wait_until(lambda: b"frozen 1" in os.pread(cgroup.events_fd, 256, 0), 0.25)
     for pid in cgroup.members().pids:
         with ExitStack() as cleanup:
             process = _hold_if(cleanup, pid, partial(_contains, host, cgroup))
             if process:
                 process.signal(number)
                 process.signal(signal.SIGCONT)
-    _write(f"{cgroup.path}/cgroup.freeze", 0)  # a failure ends in the kill, which needs no thaw
+    # If we fail before this, the kill follows, and needs no thaw.
+    _write(f"{cgroup.path}/cgroup.freeze", 0)
 
 
 def _make_v1_pids_cgroup(cleanup: ExitStack, v1_cgroup: _OwnedCgroup, child: _Process) -> None:
     cleanup.callback(_require_removed, v1_cgroup)
     os.mkdir(v1_cgroup.directory, 0o755)
-    cleanup.callback(child.signal, signal.SIGKILL)  # which comes first, if the run is refused
+    # If the run is refused, the child must die before its cgroup can be removed.
+    cleanup.callback(child.signal, signal.SIGKILL)
     _move(child.pid, v1_cgroup.directory)
 
 
 def _raise_sigint() -> None:
-    """A shell stops its script only if the command itself died of SIGINT."""
+    """After a Ctrl-C, a shell stops its script only if the command itself died of SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.raise_signal(signal.SIGINT)
 
 
-# ==== 3 Run: the admission gate, the offline boundary, and supervision ============================
+# ==== 3 Run: confining a command, keeping it offline, and supervising it ==========================
+#
+# A run has three processes. The supervisor forks the keeper, and the keeper forks the command's
+# process. That child gives up its privileges and then waits. The supervisor moves it to the run's
+# cgroup, checks it from outside, and only then releases it to execute the command.
 
 import fcntl
 import struct
@@ -1636,7 +1736,8 @@ _STATE_DIR = "/etc/eggcracker"
 
 
 class _Argv(Protocol):
-    """A list or a tuple. Type checkers reject a str here, since its `in` takes only a str."""
+    """A list or a tuple of words. Type checkers reject a str here, since its `in` takes only a str,
+    and not any object."""
 
     def __iter__(self) -> Iterator[_Path]: ...
     def __contains__(self, word: object) -> bool: ...
@@ -1692,7 +1793,7 @@ def run(
         command = _Run(attempt, host, launch, limits, streams)
         log.phase("admitted")
         if grant:
-            grant.mark(attempt.cleanup, command.cgroup)
+            grant.label_cgroup(attempt.cleanup, command.cgroup)
         command.supervise(log, cancel)
         log.phase("empty")
     return attempt.receipt()
@@ -1710,11 +1811,11 @@ class _Request(NamedTuple):
 
 
 class _Grant(Protocol):
-    """A launch that is as an approval says."""
+    """A launch that was found to be as its approval says."""
 
     launch: "_Launch"
 
-    def mark(self, cleanup: ExitStack, cgroup: _Cgroup) -> None: ...
+    def label_cgroup(self, cleanup: ExitStack, cgroup: _Cgroup) -> None: ...
 
 
 class _Part5:
@@ -1723,32 +1824,39 @@ class _Part5:
     check_approval: Optional[Callable[[_Path, str, _Request], _Grant]] = None
 
 
-_LEFTOVER_SECONDS = 1.0  # for what a command leaves running, such as a `tee`, to finish
-_REPEAT_SECONDS = 0.5  # in which a second signal is the first again, passed on by npm or a shell
-_MAX_SECONDS = 2**31 - 1  # seconds, which is 68 years and the most that every time_t holds
+_LEFTOVER_SECONDS = 1.0  # What a command leaves running, such as a `tee`, gets this long to finish.
+# A second signal within this time is the first again, as npm or a shell passes it on.
+_REPEAT_SECONDS = 0.5
+_MAX_SECONDS = 2**31 - 1  # This is 68 years, and the most that every time_t holds.
 _SIGKILL_STATUS = 128 + signal.SIGKILL
 
 # ---- Supervision ----
 
 
 class _Ending(NamedTuple):
+    """Why a run ends, and the exit status that goes with that."""
+
     trigger: Optional[str]
     status: int
-    grace_signal: Optional[int] = None  # the signal with which a grace begins
+    grace_signal: Optional[int] = None  # If there is a grace, it begins with this signal.
 
 
 _FINISHED = _Ending("exit", 0)
 _DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
 _CANCELLED = _Ending("operator", _SIGKILL_STATUS, signal.SIGTERM)
-_KILLED_ELSEWHERE = _Ending(
-    "operator", _SIGKILL_STATUS
-)  # another eggcracker has moved it out to kill it
+# Another eggcracker has moved the command out of our cgroup, and has killed it there.
+_MOVED_OUT = _Ending("operator", _SIGKILL_STATUS)
 _USED_NETWORK = _Ending("network", _SIGKILL_STATUS)
-_KEEPER_LOST = _Ending(None, 125)  # the canary will tell
+_KEEPER_LOST = _Ending(None, 125)  # The kill will then find that the canary does not answer.
+
+
+class _ExecFailed(_Failure):
+    """The child has ended without executing the command, so there is nothing to kill."""
 
 
 class _Run:
-    """One command: admitted by the constructor, released once, and ended by the one kill."""
+    """One command. The constructor confines it and leaves it waiting, and `supervise` does the
+    rest."""
 
     def __init__(
         self,
@@ -1760,61 +1868,59 @@ class _Run:
     ) -> None:
         cleanup = attempt.cleanup
         if limits.tasks and not _cgroup_mount("cgroup", "pids"):
-            host = _find_host(may_nest=False)  # cgroup2 counts no tasks below a populated cgroup
+            # cgroup2 cannot count tasks below a cgroup that has processes, as ours has.
+            host = _find_host(may_nest=False)
             if host.bus and not (_busctl() and os.access(host.bus, os.W_OK)):
-                reason = (
-                    "--tasks needs a scope, which this unit cannot get; give it TasksMax= instead"
-                )
-                raise Refused(reason, "service_manager")
+                reason = "--tasks needs a scope, which this unit cannot get"
+                raise Refused(f"{reason}; give it TasksMax= instead", "service_manager")
         self.attempt = attempt
         self.limits = limits
-        self.run_channel, child_end = socket.socketpair(
-            type=socket.SOCK_SEQPACKET
-        )  # to the gate and the reaper
-        cleanup.enter_context(self.run_channel).settimeout(_STEP_SECONDS)
+        # The waiting child uses this channel, and later the keeper tells on it how the child ended.
+        self.channel, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        cleanup.enter_context(self.channel).settimeout(_STEP_SECONDS)
         with child_end:
-            child_main = partial(_run_keeper_main, launch, streams, child_end)
-            self.keeper = _Keeper(attempt, host, child_main, child_end.fileno(), *streams.values())
-        self.child = _ForeignProcess(cleanup, _receive_json(self.run_channel))
-        self.cgroup = self.keeper.make_cgroup(self.child, limits=_scope_settings(limits))
-        v1_cgroups = (
-            _v1_pids_cgroups(self.keeper.process.pid, self.keeper.unit) if limits.tasks else []
-        )
-        for v1_cgroup in v1_cgroups:  # only now, since systemd moves a scope's processes in v1 too
-            _make_v1_pids_cgroup(cleanup, v1_cgroup, self.child)
-        self.pids_cgroup = (
-            v1_cgroups[0].directory if v1_cgroups else self.cgroup.directory
-        )  # of tasks
+            main = partial(_run_keeper_main, launch, streams, child_end)
+            self.keeper = _Keeper(attempt, host, main, child_end.fileno(), *streams.values())
+        self.child = _ForeignProcess(cleanup, _receive_json(self.channel))
+        max_usec = _UNLIMITED
+        if limits.timeout:  # systemd is to end the scope if we and the keeper both die.
+            max_usec = int((limits.timeout + (limits.grace or 0) + 3) * 10**6)
+        self.cgroup = self.keeper.make_cgroup(self.child, max_usec=max_usec)
+        self.pids_cgroup = self.cgroup.directory
         if limits.tasks:
+            # This comes after the scope, since systemd moves a scope's processes in v1 too.
+            for v1_cgroup in _v1_pids_cgroups(self.keeper.process.pid, self.keeper.unit):
+                _make_v1_pids_cgroup(cleanup, v1_cgroup, self.child)
+                self.pids_cgroup = v1_cgroup.directory
             _limit_tasks(self.pids_cgroup, limits.tasks)
-        self.run_channel.send(b"moved")
+        self.channel.send(b"moved")
         self.verify(launch.account.pw_uid)
-        self.tun = None if launch.allow or launch.block else _receive_tun(cleanup, self.run_channel)
+        self.tun = None if launch.allow or launch.block else _receive_tun(cleanup, self.channel)
         attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
-        self.interrupts = _signalfd(cleanup, _INTERRUPTS if _IS_COMMAND else ())
-        self.endings_by_fd = {self.keeper.process.fd: _KEEPER_LOST}  # each goes off once
+        self.interrupts = _signalfd(cleanup, _INTERRUPTS)
+        # When one of these descriptors turns readable, it gives its ending and is taken out.
+        self.endings_by_fd = {self.keeper.process.fd: _KEEPER_LOST}
         self.ignore_signals_until = 0.0
-        self.ending = _KEEPER_LOST  # until we know better
+        self.ending = _KEEPER_LOST  # This stands until another ending has been seen.
 
     def verify(self, uid: int) -> None:
-        """Check from outside that the waiting child is as it should be."""
-        is_ready, pid = _receive_json(self.run_channel) == "ready", self.child.pid
-        credentials = (
-            {*_status_field(pid, "Uid").split()},
-            _status_field(pid, "CapPrm"),
-            _status_field(pid, "NoNewPrivs"),
-        )
+        """Check from outside that the waiting child has no privileges, and is in its cgroup."""
+        is_ready = _receive_json(self.channel) == "ready"
+        pid = self.child.pid
+        field = partial(_status_field, pid)
+        has_uid = set(field("Uid").split()) == {str(uid)}
+        is_confined = field("CapPrm") == "0" * 16 and field("NoNewPrivs") == "1"
         members = self.cgroup.members()
-        if not (is_ready and credentials == ({str(uid)}, "0" * 16, "1") and members.pids == {pid}):
+        if not (is_ready and has_uid and is_confined and members.pids == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
         if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
             raise Refused("the keeper has other children than the command; try again", "admission")
         self.attempt.note_members(members)
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
-        cleanup = self.attempt.cleanup
+        """Release the command unless it is cancelled already, and see it through to the kill."""
         if cancel is not None:
-            cancel = _duplicate(cleanup, cancel)
+            cancel = _duplicate(self.attempt.cleanup, cancel)
             self.endings_by_fd[cancel] = _CANCELLED
         if cancel in _readable(self.endings_by_fd):
             self.end_as(_CANCELLED)
@@ -1824,21 +1930,23 @@ class _Run:
                 _require_pids_room(self.pids_cgroup, self.limits.tasks)
             journal.phase("released")
             _refuse_if_interrupted()
-            self.release(_timerfd(cleanup, self.limits.timeout or 0))
-        if self.ending is not _USED_NETWORK and self.used_network():  # it may have had a last word
+            self.release()
+        # A packet may have been sent between our last look and the kill.
+        if self.ending is not _USED_NETWORK and self.used_network():
             self.end_as(_USED_NETWORK)
         if self.limits.tasks:
             denials = _read(f"{self.pids_cgroup}/pids.events").split()[1]
             self.attempt.note(tasks_limit_hit=denials != "0")
         self.attempt.note(exit_status=self.ending.status)
 
-    def release(self, deadline: int) -> None:
-        """Let the command go. The kill follows, unless the gate says that it never ran."""
-        self.endings_by_fd[deadline] = _DEADLINE
+    def release(self) -> None:
+        """Let the child execute the command. The kill follows, unless the command never ran."""
+        timer = _timerfd(self.attempt.cleanup, self.limits.timeout or 0)
+        self.endings_by_fd[timer] = _DEADLINE
         try:
-            self.run_channel.send(b"go")
-            is_empty = self.await_ending(deadline)
-        except Refused:
+            self.channel.send(b"go")
+            is_empty = self.await_ending(timer)
+        except _ExecFailed:
             raise
         except BaseException:
             self.kill()
@@ -1846,7 +1954,7 @@ class _Run:
         self.kill(ended_by_itself=is_empty and self.ending.trigger == "exit")
 
     def kill(self, ended_by_itself: bool = False) -> None:
-        if _IS_COMMAND:
+        if _IS_COMMAND:  # A library does not change the priority of the program that imported it.
             _use_realtime_priority(self.attempt.cleanup)
         _kill(
             self.attempt,
@@ -1859,74 +1967,80 @@ class _Run:
         )
 
     def list_escaped(self) -> set[int]:
-        """The keeper is the subreaper, so every descendant of the command stays below it, in
-        whichever cgroup. Another eggcracker may have moved them to kill them, so wait for that."""
+        """The descendants of the command that have outlived the kill in other cgroups. The keeper
+        is their subreaper, so they stay below it. We wait a while, since another eggcracker may
+        have moved them in order to kill them."""
         list_living = partial(_living_children, self.keeper.process.pid)
         return set() if _wait_until(lambda: not list_living()) else list_living()
 
-    def await_ending(self, deadline: int) -> bool:
-        """Wait for the first ending, and then for as long as the workload is given to finish.
-        Says whether it did."""
+    def await_ending(self, timer: int) -> bool:
+        """Wait for the command, then for what it has left running, and then through the grace.
+        Say whether the cgroup is empty after that."""
         grace = self.limits.grace
         first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _MAX_SECONDS)
         self.end_as(first)
         if first is _FINISHED:
-            status, last_cgroup = _receive_json(self.run_channel)
-            _wait_until(self.is_empty, 0.002)  # the cgroup can lag behind the pidfd
-            last = self.await_empty(_LEFTOVER_SECONDS if grace is None else grace)
-            if last not in (_FINISHED, _DEADLINE):  # the end of either time limit keeps the status
-                self.end_as(last)
-            elif status == _SIGKILL_STATUS and not last_cgroup.startswith(self.cgroup.directory):
-                self.end_as(_KILLED_ELSEWHERE)
-            else:
-                self.end_as(_Ending("exit", status))
+            last = self.await_leftovers(_LEFTOVER_SECONDS if grace is None else grace)
         if grace and self.ending.grace_signal:
-            self.endings_by_fd.pop(deadline, None)
-            _signal_cgroup(self.keeper.host, self.cgroup, self.ending.grace_signal)
-            if self.ending.trigger == "signal":
-                self.ignore_signals_until = monotonic() + _REPEAT_SECONDS
-            last = self.await_empty(grace)
-            if last is _USED_NETWORK:
-                self.end_as(last)
-        if (
-            grace
-            and first not in (_USED_NETWORK, _KEEPER_LOST)
-            and self.ending is not _KILLED_ELSEWHERE
-        ):
+            self.endings_by_fd.pop(timer, None)  # The deadline does not cut a grace short.
+            last = self.await_grace(self.ending.grace_signal, grace)
+        if grace and first not in (_USED_NETWORK, _KEEPER_LOST) and self.ending is not _MOVED_OUT:
             self.attempt.note(ended_within_grace=last is _FINISHED)
         return last is _FINISHED
 
-    def await_empty(self, seconds: float) -> _Ending:
-        return self.wait(self.is_empty, {self.cgroup.events_fd: select.POLLPRI}, seconds)
+    def await_leftovers(self, seconds: float) -> _Ending:
+        """The command has exited. Get its status, and give the rest of its tree time to end."""
+        status, last_cgroup = _receive_json(self.channel, _ExecFailed)
+        _wait_until(self.cgroup.is_empty, 0.002)  # The cgroup can lag behind the pidfd.
+        last = self.await_empty(seconds)
+        if last not in (_FINISHED, _DEADLINE):  # If time merely runs out, the status stands.
+            self.end_as(last)
+        elif status == _SIGKILL_STATUS and not last_cgroup.startswith(self.cgroup.directory):
+            self.end_as(_MOVED_OUT)
+        else:
+            self.end_as(_Ending("exit", status))
+        return last
 
-    def wait(self, is_over: Callable[[], bool], sign: Mapping[int, int], seconds: float) -> _Ending:
-        """Sleep until there is a reason to kill. `sign` is the event that comes with `is_over`."""
+    def await_grace(self, number: int, seconds: float) -> _Ending:
+        """Send this signal to the whole tree, and give it time to end."""
+        _signal_cgroup(self.keeper.host, self.cgroup, number)
+        if self.ending.trigger == "signal":
+            self.ignore_signals_until = monotonic() + _REPEAT_SECONDS
+        last = self.await_empty(seconds)
+        if last is _USED_NETWORK:
+            self.end_as(last)
+        return last
+
+    def await_empty(self, seconds: float) -> _Ending:
+        return self.wait(self.cgroup.is_empty, {self.cgroup.events_fd: select.POLLPRI}, seconds)
+
+    def wait(self, is_over: Callable[[], bool], wake: Mapping[int, int], seconds: float) -> _Ending:
+        """Sleep until `is_over`, or until there is a reason to kill. `wake` has the descriptor and
+        the poll event that tell us to ask `is_over` again."""
         fds = filter(None, [self.interrupts, self.tun, *self.endings_by_fd])
-        events = {**dict.fromkeys(fds, select.POLLIN), **sign}
+        events = {**dict.fromkeys(fds, select.POLLIN), **wake}
         deadline = monotonic() + seconds
         while True:
-            over = is_over()  # asked first, so that no packet of it is still to come
+            was_over = is_over()  # We ask this first, so that no last packet can be overlooked.
             if self.used_network():
                 return _USED_NETWORK
-            number = _take_interrupt()
-            if number and monotonic() > self.ignore_signals_until:
-                return _Ending("signal", 128 + number, number)
-            if over:
+            numbers = _take_interrupts()
+            if numbers and monotonic() > self.ignore_signals_until:
+                return _Ending("signal", 128 + numbers[0], numbers[0])
+            if was_over:
                 return _FINISHED
             for fd in _readable(self.endings_by_fd):
                 return self.endings_by_fd.pop(fd)
             left = deadline - monotonic()
             if left <= 0:
                 return _DEADLINE
-            _poll(events, min(left, 86400))  # poll counts milliseconds in an int
+            _poll(events, min(left, 86400))  # The milliseconds of a poll must fit in an int.
 
     def used_network(self) -> bool:
-        trip = None if self.tun is None else _next_packet(self.tun)
-        self.attempt.note(**trip or {})
-        return bool(trip)
-
-    def is_empty(self) -> bool:
-        return not self.cgroup.populated()
+        """Read the packets that the command has sent, and note the first that ends the run."""
+        facts = {} if self.tun is None else _read_packets(self.tun)
+        self.attempt.note(**facts)
+        return bool(facts)
 
     def end_as(self, ending: _Ending) -> None:
         self.ending = ending
@@ -1934,9 +2048,9 @@ class _Run:
 
 
 def _living_children(pid: int) -> set[int]:
-    """The children of a subreaper, but for those that were zombies all through one listing.
-    A child that dies meanwhile hands it new children. If one is reaped meanwhile, the kernel's list
-    can skip the next."""
+    """The children of a subreaper, except those that were zombies both before and after a listing.
+    One that dies during a listing may hand over children of its own, and one that is reaped during
+    it can make the kernel skip the next, so both count as living."""
     zombies = set(filter(_is_zombie, _children(pid)))
     return {child for child in _children(pid) if not (child in zombies and _is_zombie(child))}
 
@@ -1945,16 +2059,16 @@ def _is_zombie(pid: int) -> bool:
     return not any(_live_threads(pid)) and bool(_threads(pid))
 
 
-_interrupts_taken: list[tuple[int, int]] = []  # number and si_code, by which part 8 tells a Ctrl-C
+# Each has its number and its si_code, by which part 8 can tell a Ctrl-C from a kill(1).
+_interrupts_taken: list[tuple[int, int]] = []
 
 
-def _take_interrupt() -> Optional[int]:
-    """The command has blocked these signals. A library leaves them to its host."""
-    info = _IS_COMMAND and signal.sigtimedwait(_INTERRUPTS, 0)
-    if not info:
-        return None
-    _interrupts_taken.append((info.si_signo, info.si_code))
-    return info.si_signo
+def _take_interrupts() -> list[int]:
+    """Take the signals that ask us to end. The command has blocked them, so they are pending."""
+    numbers: list[int] = sorted(signal.sigpending() & _INTERRUPTS)
+    for number in numbers:
+        _interrupts_taken.append((number, signal.sigwaitinfo([number]).si_code))
+    return numbers
 
 
 def _signalfd(cleanup: ExitStack, numbers: Iterable[int]) -> int:
@@ -1963,7 +2077,8 @@ def _signalfd(cleanup: ExitStack, numbers: Iterable[int]) -> int:
 
 
 def _timerfd(cleanup: ExitStack, seconds: float) -> int:
-    """The kernel lets a long poll run up to 100 ms late, but not this. Zero never fires."""
+    """A descriptor that turns readable after this time, or with 0 never. The timeout of a long poll
+    would not do, since the kernel lets that run up to 100 ms late."""
     timer = _close_later(cleanup, _libc("timerfd_create", _CLOCK_BOOTTIME, os.O_CLOEXEC))
     itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 10**9), 10**9))
     _libc("timerfd_settime", timer, 0, itimerspec, None)
@@ -1985,39 +2100,41 @@ def _run_keeper_main(
     supervisor: int,
     channel: socket.socket,
 ) -> None:
-    """Fork the gate, which so leads no session or group, as under timeout(1). Then keep it."""
+    """Fork the waiting child, and then be its keeper. As under timeout(1), the command so leads no
+    session or process group."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     command = _fork(partial(_confine_and_execute, launch, streams), run_channel)
     for fd in streams.values():
         os.close(fd)
-    # The supervisor's one ping comes after the kill, so until then there is only reaping to do.
+    # The supervisor says nothing until after the kill, so until then there is only reaping to do.
     reap = partial(_reap_until, [channel.fileno(), supervisor], host, command, run_channel)
     with suppress(OSError):
         reap()
     _keeper_main(host, unit, supervisor, channel)
     for v1_cgroup in _v1_pids_cgroups(os.getpid(), unit):
         _require_removed(v1_cgroup)
-    reap()  # one last pass, for the killed, which no init may be there to reap
+    reap()  # Reap the killed too, since a container may have no init to do it.
 
 
 def _reap_until(fds: Iterable[int], host: _Host, command: int, run_channel: socket.socket) -> None:
-    """Reap until one of these is readable. Tell the supervisor how and where the command ended."""
+    """Reap children until one of these descriptors is readable. Tell the supervisor the command's
+    status, and the cgroup that it ended in, which can be read only before it is reaped."""
     with ExitStack() as cleanup:
-        deaths = _signalfd(cleanup, [signal.SIGCHLD])
+        sigchld = _signalfd(cleanup, [signal.SIGCHLD])
         ready: set[int] = set()
         while not ready:
-            ready = _readable([deaths, *fds], -1) - {deaths}
+            ready = _readable([sigchld, *fds], -1) - {sigchld}
             signal.sigtimedwait([signal.SIGCHLD], 0)
             with suppress(ChildProcessError):
-                for end in iter(lambda: os.waitid(os.P_ALL, 0, _PEEK), None):
-                    if end.si_pid == command:
-                        status = end.si_status + (0 if end.si_code == os.CLD_EXITED else 128)
+                for ended in iter(lambda: os.waitid(os.P_ALL, 0, _PEEK), None):
+                    if ended.si_pid == command:
+                        status = ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
                         _send_json(run_channel, [status, _cgroup_folder(host.mount, command)])
-                    os.waitpid(end.si_pid, 0)
+                    os.waitpid(ended.si_pid, 0)
 
 
-# ---- The gate: the child, until it becomes the command ----
+# ---- The waiting child, until it becomes the command ----
 
 _PR_SET_NO_NEW_PRIVS = 38
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
@@ -2026,27 +2143,27 @@ _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 def _confine_and_execute(
     launch: "_Launch", streams: Mapping[int, int], run_channel: socket.socket
 ) -> None:
-    """Give up every power, and run the command only on hearing "go"."""
+    """Give up every privilege, and execute the command only once the supervisor says "go". This
+    never returns."""
     run_channel.settimeout(60)
     _send_json(run_channel, os.getpid())
     try:
         tun = None if launch.allow else _enter_offline_network(launch)
-        if os.geteuid() == 0:
+        if _is_root():
             _set_user(launch.account.pw_uid, launch.groups)
         _drop_capabilities()
     except OSError as error:
         reason = f"cannot confine it: {error}; {_privilege_advice('see --preflight-only')}"
         raise Refused(reason, "admission") from None
     finally:
-        run_channel.recv(
-            16
-        )  # even on a failure, we must keep our pid until we have been moved by it
+        # The supervisor moves us by pid, so even after a failure we must stay until it has done so.
+        run_channel.recv(16)
     try:
         if launch.cwd:
             os.chdir(launch.cwd)
     except OSError as error:
         raise Refused(f"its user cannot enter cwd: {error}; check it", "bad_value") from None
-    programs = _find_programs(launch)  # On NFS, root may not see what the user can.
+    programs = _find_programs(launch)  # We look as the user, since on NFS root may see less.
     _send_json(run_channel, "ready")
     if tun is not None:
         socket.send_fds(run_channel, [b"tun"], [tun])
@@ -2107,13 +2224,15 @@ def _prctl(option: int, value: int) -> None:
 
 
 class _Launch(NamedTuple):
+    """What is to be run, and how, once the arguments have been checked."""
+
     argv: list[str]
     programs: list[str]  # These are the paths that the command may have, in order.
     account: pwd.struct_passwd
     groups: list[int]
     env: dict[str, str]
-    allow: bool  # the caller's network
-    block: bool  # loopback alone, with no trip
+    allow: bool  # The command keeps the caller's network.
+    block: bool  # It gets loopback alone, and its packets do not end it.
     cwd: str
 
 
@@ -2145,13 +2264,11 @@ def _plan_launch(request: _Request) -> _Launch:
     return _Launch(words, programs, account, groups or [_NOBODY], env, bool(allow), block, folder)
 
 
-def _require_text(argument: str, value: Any) -> str:
-    if not isinstance(value, (str, bytes, os.PathLike)) or "\0" in os.fsdecode(value):
-        found = type(value).__name__
-        raise Refused(
-            f"{argument} has a bad {found}; give text or a path, with no NUL", "bad_value"
-        )
-    return os.fsdecode(value)
+def _require_text(argument: str, value: object) -> str:
+    if isinstance(value, (str, bytes, os.PathLike)) and "\0" not in os.fsdecode(value):
+        return os.fsdecode(value)
+    reason = f"{argument} has a bad {type(value).__name__}; give text or a path, with no NUL"
+    raise Refused(reason, "bad_value")
 
 
 def _sudo_uid() -> int:
@@ -2189,15 +2306,17 @@ def _find_programs(launch: _Launch, folder: str = "") -> list[str]:
 
 class _Limits(NamedTuple):
     tasks: Optional[int]
-    timeout: Optional[float]  # 0 is none too
+    timeout: Optional[float]  # Both None and 0 mean that there is no deadline.
     grace: Optional[float]
 
 
 def _plan_limits(tasks: Optional[int], timeout: _Duration, grace: _Duration) -> _Limits:
     if tasks is not None:
-        if not (isinstance(tasks, int) and 0 < tasks < 2**22):  # PID_MAX_LIMIT
+        # The upper bound is the kernel's PID_MAX_LIMIT.
+        if not (isinstance(tasks, int) and 0 < tasks < 2**22):
             raise Refused(f"{tasks!r} is no limit on tasks; give a number like 200", "bad_value")
-        _require_nproc_room(tasks)  # before a journal is used up, and again before the release
+        # We check now, before a journal is used up, and again before the release.
+        _require_nproc_room(tasks)
     return _Limits(tasks, _parse_duration(timeout or None), _parse_duration(grace))
 
 
@@ -2216,59 +2335,60 @@ def _parse_duration(duration: _Duration) -> Optional[float]:
     with suppress(OverflowError):
         number = float.fromhex(parts["number"]) if parts["hex"] else float(parts["number"])
         seconds = number * {"m": 60, "h": 3600, "d": 86400}.get(parts["unit"], 1)
-        return min(max(seconds, 1e-9), _MAX_SECONDS)  # too small for a float is still not zero
+        # A duration that is too small for a float must not become 0, which means none.
+        return min(max(seconds, 1e-9), _MAX_SECONDS)
     return _MAX_SECONDS
-
-
-def _scope_settings(limits: _Limits) -> Iterator[str]:
-    if limits.timeout:  # in case we and the keeper both die
-        seconds = limits.timeout + (limits.grace or 0) + 3
-        yield f"RuntimeMaxUSec t {int(seconds * 10**6)}"
 
 
 def _limit_tasks(directory: str, tasks: int) -> None:
     try:
         if _is_gone(f"{directory}/pids.max"):
-            _write(f"{directory}/../cgroup.subtree_control", "+pids")  # safe, as that is empty
+            # This is safe, since the cgroup above holds no process of its own.
+            _write(f"{directory}/../cgroup.subtree_control", "+pids")
     except FileNotFoundError:
         raise Refused("the pids controller is off; run without --tasks", "task_limit") from None
     _write(f"{directory}/pids.max", tasks)
 
 
 def _require_pids_room(directory: str, tasks: int) -> None:
-    """The limit must be around the waiting child, and no other may bite before it does."""
+    """Refuse unless our limit applies to the waiting child, and no other limit is tighter."""
     waiting = int(_read(f"{directory}/pids.current"))  # The child may have threads until its exec.
     if _read(f"{directory}/pids.max") != f"{tasks}\n" or not waiting:
         raise Refused("the limit did not read back as set; try again", "task_limit")
     for above in map(os.path.dirname, _files_above(directory, "pids.max")):
-        most, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
-        if most != "max\n" and int(most) - int(used) + waiting < tasks:  # both count the child
+        limit, used = _read(f"{above}/pids.max"), _read(f"{above}/pids.current")
+        # The waiting child is counted both in `used` and in `tasks`.
+        if limit != "max\n" and int(limit) - int(used) + waiting < tasks:
             raise Refused(f"{above} has too little room; lower --tasks", "task_limit")
     _require_nproc_room(tasks)
 
 
 def _require_nproc_room(tasks: int) -> None:
-    """RLIMIT_NPROC is inherited and never changed."""
-    genuine = os.stat("/proc/loadavg").st_dev == os.stat("/proc/self").st_dev
-    total = genuine and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
+    """The command inherits our RLIMIT_NPROC. Refuse unless that has room for its tasks beside all
+    those of the host, which /proc/loadavg counts. A container may mount a false one."""
+    is_in_proc = os.stat("/proc/loadavg").st_dev == os.stat("/proc/self").st_dev
+    total = is_in_proc and re.fullmatch(r"(?:[\d.]+ ){3}\d+/(\d+) \d+\n", _read("/proc/loadavg"))
     if not total:
         raise Refused("/proc/loadavg is not the kernel's; run without --tasks", "task_limit")
-    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)  # the soft one is the lower
+    # The soft limit comes first, and is the lower.
+    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
     if limit != resource.RLIM_INFINITY and limit <= int(total[1]) + tasks:
         raise Refused(f"RLIMIT_NPROC is only {limit}; raise it, or lower --tasks", "task_limit")
 
 
 # ---- The streams, and the terminal ----
 
-_TO_STDOUT, _DEVNULL = -2, -3  # subprocess.STDOUT and subprocess.DEVNULL
-_LOCAL_MODES = 3  # c_lflag, in what tcgetattr returns
+_TO_STDOUT, _DEVNULL = -2, -3  # These are subprocess.STDOUT and subprocess.DEVNULL.
+_LOCAL_MODES = 3  # This is the index of c_lflag in what tcgetattr returns.
 
 
-def _require_open(**given: Any) -> None:
-    """This comes first, while a descriptor that the caller has closed is not yet one of ours."""
+def _require_open(**given: _Stream) -> None:
+    """Refuse a stream that is not open. This must come before we open anything, or one of our own
+    descriptors could get the number of one that the caller has closed."""
     for name, stream in given.items():
         try:
-            if stream not in (None, _DEVNULL) and (name, stream) != ("stderr", _TO_STDOUT):
+            is_special = stream == _DEVNULL or (name, stream) == ("stderr", _TO_STDOUT)
+            if stream is not None and not is_special:
                 fcntl.fcntl(stream, fcntl.F_GETFD)
         except (OSError, TypeError, ValueError, OverflowError):
             reason = f"{name}={stream!r} is not open; give an open file, or its descriptor"
@@ -2276,10 +2396,12 @@ def _require_open(**given: Any) -> None:
 
 
 def _prepare_streams(cleanup: ExitStack, given: Iterable[_Stream], uid: int) -> dict[int, int]:
-    """The descriptors that are to be the command's 0 to 2. `undo` leaves them as they were."""
+    """The descriptors that are to be the command's 0 to 2. `cleanup` puts back what we or the
+    command change about them."""
     streams: dict[int, int] = {}
     for number, stream in enumerate(given):
-        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):  # closed, or close-on-exec
+        # A stream of ours that is closed, or close-on-exec, is closed for the command too.
+        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):
             continue
         if stream == _DEVNULL:
             stream = _open(cleanup, os.devnull, os.O_RDWR)
@@ -2290,7 +2412,8 @@ def _prepare_streams(cleanup: ExitStack, given: Iterable[_Stream], uid: int) -> 
             fd = _duplicate(cleanup, _open_background_stream(cleanup, number, fd))
         if os.isatty(fd) and not _in_background(fd):
             cleanup.callback(_restore_modes, fd, termios.tcgetattr(fd))
-        if os.get_blocking(fd):  # We never set O_NONBLOCK, since it may have been another job's.
+        # We clear O_NONBLOCK afterwards but never set it, since it may have been another job's.
+        if os.get_blocking(fd):
             cleanup.callback(os.set_blocking, fd, True)
         with suppress(PermissionError):
             _allow_reopening(cleanup, fd, uid)
@@ -2304,23 +2427,24 @@ def _duplicate(cleanup: ExitStack, given: Union[int, _File]) -> int:
 
 
 def _in_background(fd: int) -> bool:
-    with suppress(OSError):  # it is not our controlling terminal
+    with suppress(OSError):  # This fails unless it is our controlling terminal.
         return os.tcgetpgrp(fd) not in (0, os.getpgrp())
     return False
 
 
 def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
-    """Job control does not reach another session, so in the background the command gets streams
-    that cannot read the keyboard."""
-    monitor = os.getsid(0)
+    """What the command gets in place of our terminal while we are in the background. Job control
+    does not reach its session, so it must get a stream that cannot read the keyboard."""
+    leader = os.getsid(0)
     with suppress(OSError):
-        # In a pipeline we only seem to be in the background: sudo has given us a terminal of its
-        # own, and holds on to it until we read. It cannot see the command do so.
-        if os.tcgetpgrp(fd) == monitor and _read_proc(monitor, "comm").startswith("sudo"):
+        # In a pipeline under sudo we only seem to be in the background. sudo has given us a new
+        # terminal, and would bring us forward if we read it, but it cannot see the command read.
+        if os.tcgetpgrp(fd) == leader and _read_proc(leader, "comm").startswith("sudo"):
             if number != _STDIN:
                 return fd
-            sudo = _parent(monitor)
-            if _stat(sudo).group == _stat(sudo).foreground:  # so its standard input is the keyboard
+            sudo = _parent(leader)
+            # If sudo is in the foreground of the real terminal, its standard input is the keyboard.
+            if _stat(sudo).group == _stat(sudo).foreground:
                 return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
     return (
         _open(cleanup, os.devnull) if number == _STDIN else _open(cleanup, "/dev/tty", os.O_WRONLY)
@@ -2328,7 +2452,8 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
 
 
 def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
-    """To write to /dev/stderr is to open it again. Only its holders can reach an anonymous pipe."""
+    """A command that writes to /dev/stderr opens that file again, so its user needs the right to.
+    An anonymous pipe can be opened to all, since only those who hold it can reach it."""
     name, before = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
     if before.st_uid == uid or before.st_mode & stat.S_IWOTH:
         return
@@ -2342,8 +2467,9 @@ def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
 
 
 def _restore_modes(fd: int, modes: list[Any]) -> None:
-    """A terminal that we found raw is another's to restore, as that of `less` in our pipeline."""
-    with suppress(termios.error):  # the terminal has hung up
+    """Put a terminal's settings back. If we found it raw, another program has made it so and will
+    restore it, as `less` does in our pipeline."""
+    with suppress(termios.error):  # The terminal may have hung up.
         was_raw = not modes[_LOCAL_MODES] & termios.ICANON
         if not (was_raw or _in_background(fd)) and termios.tcgetattr(fd) != modes:
             termios.tcsetattr(fd, termios.TCSANOW, modes)
@@ -2370,13 +2496,14 @@ _RTA_OIF = 4
 _RT_TABLE_MAIN = 254
 _RTPROT_STATIC = 4
 _RTN_UNICAST = 1
-_ROUTER_SOLICITATION = (socket.IPPROTO_ICMPV6, b"\x85")
 _TUN_NAME = "offline"
-_TUN_QUEUE = 500  # packets
+_TUN_QUEUE = 500  # The device queues this many packets.
 _DNS_PORT = 53
-_DNS_NO_SUCH_NAME = 0x8083  # the flags that turn a query into that answer
-_UDP_AND_DNS = struct.Struct("!6H")  # both ports, length, checksum; id, flags
-# A query for the name of 127.*, 192.0.0.8, ::1, fd65:6767:* or fe80:*. Each label has its length.
+_DNS_NO_SUCH_NAME = 0x8083  # These flags turn a query into that answer.
+# The fields are UDP's two ports, length and checksum, and then the id and flags of DNS.
+_UDP_AND_DNS = struct.Struct("!6H")
+# This matches a DNS query for the name of 127.*, 192.0.0.8, ::1, fd65:6767:* or fe80:*. Such a
+# query spells the address backwards, with a byte for the length before each part.
 _OWN_REVERSE_LOOKUP = re.compile(
     rb"(?is)(\x03127|.8.0.0.192)\x07in-addr\x04arpa\0"
     rb"|(\x011(.0){31}|.7.6.7.6.5.6.d.f|.0.8.e.f)\x03ip6\x04arpa\0"
@@ -2384,7 +2511,8 @@ _OWN_REVERSE_LOOKUP = re.compile(
 
 
 def _enter_offline_network(launch: _Launch) -> Optional[int]:
-    """Enter a network with loopback. Unless blocked, all else leads to the TUN device returned."""
+    """Enter a new network that has loopback. Unless it is blocked, every other address is routed to
+    a TUN device, whose descriptor is returned."""
     _unshare_network()
     if not _is_loopback_name(socket.gethostname()):
         socket.sethostname("localhost")  # A lookup of the host's own name must send no DNS query.
@@ -2419,9 +2547,8 @@ def _is_loopback_name(name: str) -> bool:
 def _make_tun() -> int:
     tun = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", _TUN_NAME.encode(), _IFF_TUN_NO_PI))
-    fcntl.ioctl(
-        tun, _TUNSETPERSIST, 1
-    )  # It then goes with the namespace. A close would wait 30 ms.
+    # A persistent device goes away with its namespace. To close any other would take us 30 ms.
+    fcntl.ioctl(tun, _TUNSETPERSIST, 1)
     fcntl.ioctl(tun, _TUNSETLINK, _ARPHRD_ETHER)  # Otherwise getifaddrs gives it a null address.
     _set_link_up(_TUN_NAME)
     return tun
@@ -2471,7 +2598,7 @@ def _rtattr(kind: int, value: bytes) -> bytes:
 
 def _netlink(kind: int, body: bytes) -> None:
     """Make one routing request, and raise the error that it gets."""
-    header = struct.Struct("IHH8x")  # nlmsghdr
+    header = struct.Struct("IHH8x")  # This is struct nlmsghdr: length, type and flags.
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(header.pack(header.size + len(body), kind, _NLM_F_REQUEST_ACK_CREATE) + body)
         (error,) = struct.unpack_from("i", kernel.recv(4096), header.size)
@@ -2480,55 +2607,76 @@ def _netlink(kind: int, body: bytes) -> None:
 
 
 def _receive_tun(cleanup: ExitStack, run_channel: socket.socket) -> int:
-    """socket.recv_fds drops its flags, and a host's children would inherit the descriptor."""
+    """Receive the TUN device's descriptor from the child. socket.recv_fds ignores its flags, so
+    with that call a host program's children would inherit the descriptor."""
     _, rights, _, _ = run_channel.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     for _, _, data in rights:
         return _close_later(cleanup, *struct.unpack("i", data))
     raise Refused("the boundary's descriptor did not arrive; check ulimit -n", "admission")
 
 
-def _next_packet(tun: int) -> Optional[_Json]:
-    """Read the waiting packets, which go nowhere, up to the first that is a trip."""
+class _Packet(NamedTuple):
+    header: bytes
+    payload: bytes
+    protocol: int
+    source: bytes
+    destination: bytes
+
+
+def _read_packets(tun: int) -> _Json:
+    """Read the waiting packets, which go nowhere. Return what the receipt is to say of the first
+    that ends the run, or nothing if none does."""
     for _ in range(_TUN_QUEUE):
         if not _readable([tun]):
             break
-        trip = _judge_packet(tun, os.read(tun, 1 << 16))
-        if trip:
-            return trip
-    return None
+        packet = _parse_packet(os.read(tun, 1 << 16))
+        port = int.from_bytes(packet.payload[2:4], "big")  # TCP and UDP both have it here.
+        is_lookup = (packet.protocol, port) == (socket.IPPROTO_UDP, _DNS_PORT)
+        if is_lookup and _OWN_REVERSE_LOOKUP.search(packet.payload):
+            os.write(tun, _answer_no_such_name(packet))
+        elif not _is_sent_by_kernel(packet):
+            return _describe_packet(packet, port)
+    return {}
 
 
-def _judge_packet(tun: int, packet: bytes) -> Optional[_Json]:
-    """Where an IP packet was bound. It is no trip if the kernel sent it unasked, or if it asks for
-    the name of one of the run's own addresses."""
-    if packet[0] >> 4 == 4:
-        protocol, source, destination = struct.unpack_from("9xB2x4s4s", packet)
-        start = (packet[0] & 0xF) * 4
-        address = socket.inet_ntop(socket.AF_INET, destination)
+def _parse_packet(data: bytes) -> _Packet:
+    """The first four bits are the IP version. In IPv4 the next four are the header's length."""
+    version, words = divmod(data[0], 16)
+    size, layout = (4 * words, "9xB2x4s4s") if version == 4 else (40, "6xBx16s16s")
+    return _Packet(data[:size], data[size:], *struct.unpack_from(layout, data))
+
+
+def _is_sent_by_kernel(packet: _Packet) -> bool:
+    """Unasked, the kernel sends two kinds of packet to IPv6 multicast addresses. A listener report
+    begins with hop-by-hop options, and a router solicitation has the ICMPv6 type 133."""
+    is_multicast = len(packet.destination) == 16 and packet.destination.startswith(b"\xff")
+    is_solicitation = packet.protocol == socket.IPPROTO_ICMPV6 and packet.payload[:1] == b"\x85"
+    return is_multicast and (packet.protocol == socket.IPPROTO_HOPOPTS or is_solicitation)
+
+
+def _answer_no_such_name(query: _Packet) -> bytes:
+    """Turn a DNS query into its answer. To swap the addresses and the ports changes no checksum, so
+    the UDP checksum needs to be corrected only for the new flags."""
+    header, payload, _, source, destination = query
+    client, server, length, checksum, number, flags = _UDP_AND_DNS.unpack_from(payload)
+    checksum = (checksum - _DNS_NO_SUCH_NAME) % 0xFFFF or 0xFFFF
+    answer = _UDP_AND_DNS.pack(server, client, length, checksum, number, flags | _DNS_NO_SUCH_NAME)
+    header = header.replace(source + destination, destination + source)
+    return header + answer + payload[len(answer) :]
+
+
+def _describe_packet(packet: _Packet, port: int) -> _Json:
+    if len(packet.destination) == 4:
+        address = socket.inet_ntoa(packet.destination)
     else:
-        protocol, source, destination = struct.unpack_from("6xBx16s16s", packet)
-        start = 40
-        address = f"[{socket.inet_ntop(socket.AF_INET6, destination)}]"
-        is_report = protocol == socket.IPPROTO_HOPOPTS  # of a multicast listener
-        solicits = (protocol, packet[start : start + 1]) == _ROUTER_SOLICITATION
-        if destination.startswith(b"\xff") and (is_report or solicits):
-            return None
-    header, payload = packet[:start], packet[start:]
-    name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}.get(protocol)
-    port = name and int.from_bytes(payload[2:4], "big")
-    if (name, port) == ("udp", _DNS_PORT) and _OWN_REVERSE_LOOKUP.search(payload):
-        # Swapping addresses and ports changes neither checksum, and the flags change one.
-        asker, _, length, checksum, query, flags = _UDP_AND_DNS.unpack_from(payload)
-        checksum = (checksum - _DNS_NO_SUCH_NAME) % 0xFFFF or 0xFFFF
-        answer = _UDP_AND_DNS.pack(port, asker, length, checksum, query, flags | _DNS_NO_SUCH_NAME)
-        header = header.replace(source + destination, destination + source)
-        os.write(tun, header + answer + payload[len(answer) :])
-        return None
-    deed = "tried a name lookup (DNS)" if port == _DNS_PORT else "tried to use the network"
+        address = f"[{socket.inet_ntop(socket.AF_INET6, packet.destination)}]"
+    name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}.get(packet.protocol)
+    what = "a name lookup (DNS)" if name and port == _DNS_PORT else "to use the network"
+    options = "--allow-network permits that, --block-network makes it fail"
     return {
-        "network_protocol": name or f"ip:{protocol}",
+        "network_protocol": name or f"ip:{packet.protocol}",
         "network_destination": f"{address}:{port}" if name else address,
-        "hint": f"the command {deed}; --allow-network permits that, --block-network makes it fail",
+        "hint": f"the command tried {what}; {options}",
     }
 
 
@@ -2816,7 +2964,7 @@ class _Approvals:
     """Root's folder of approvals, one sealed record each."""
 
     def __init__(self, folder: _Path) -> None:
-        if os.geteuid() != 0:
+        if not _is_root():
             raise Refused("only root reads approvals and what others map; use sudo", "privilege")
         self.folder = os.path.realpath(folder)
         try:
@@ -2868,7 +3016,7 @@ class _Approvals:
     def revoke(self, name: str) -> _Json:
         """Runs are found by their marks alone, so this can be repeated once the record is gone."""
         path = self.path(name)
-        _require(_run_check(*row) for row in _REQUIRED_CHECKS)
+        _require_passed(map(_run_check, _REQUIRED_CHECKS))
         mount = _find_host().mount
         sees_all = _require_visible_runs(mount)
         with ExitStack() as cleanup:
@@ -2993,7 +3141,7 @@ class _ApprovedLaunch:
         )
         _require_same(now, binding)
 
-    def mark(self, cleanup: ExitStack, cgroup: _Cgroup) -> None:
+    def label_cgroup(self, cleanup: ExitStack, cgroup: _Cgroup) -> None:
         """Mark, and then read the record again. `revoke` deletes the record and then looks for
         marks, so one of the two sees the other."""
         name, seal = self.record["name"], self.record["seal"]
@@ -3203,7 +3351,6 @@ def _is_unlocked(record: int) -> bool:
 
 import queue
 from collections import OrderedDict, deque
-from contextlib import contextmanager
 
 _SWEEP_SECONDS = 15
 _TURN_SECONDS = 0.1  # After this long, a new worker takes over the queue.
@@ -4196,7 +4343,7 @@ def _uids_in_scope(users: _Users) -> set[int]:
     """The uids to look at, if we can read their processes. None at all means everyone."""
     names = [users] if isinstance(users, (str, int)) else users
     uids = {_find_account(name).pw_uid for name in names}
-    _require(_run_check(*row) for row in _REQUIRED_CHECKS[:2])  # those that are not about cgroups
+    _require_passed(map(_run_check, _REQUIRED_CHECKS[:2]))  # those that are not about cgroups
     needed = "CAP_DAC_READ_SEARCH", "CAP_FOWNER", "CAP_SYS_PTRACE", "CAP_CHECKPOINT_RESTORE"
     _require_capabilities("reading other processes", *needed)
     return uids
@@ -4300,7 +4447,7 @@ class _Watch:
         if failure and failure._code == "no_such_process":  # it has ended by itself
             return
         if failure:
-            _say_within(0, _STDERR, f"eggcracker: {failure}")
+            _print_line(_STDERR, f"eggcracker: {failure}", 0)
         if failure or receipt["target_processes"]:
             self.log.add(receipt)
 
@@ -4367,20 +4514,6 @@ class _Log:
             raise Unproven(f"the log could not be written: {error}; see to the output") from None
 
 
-def _write_within(fd: int, data: bytes, seconds: float) -> bytes:
-    """Write for as long as the reader makes room within this time, and return what is left."""
-    with suppress(BlockingIOError):
-        while data and _poll({fd: select.POLLOUT}, seconds):
-            data = data[os.write(fd, data[: select.PIPE_BUF]) :]  # a ready pipe takes this much
-    return data
-
-
-def _say_within(seconds: float, fd: int, text: str) -> bool:
-    with suppress(OSError):
-        return not _write_within(fd, f"{text}\n".encode(), seconds)
-    return False
-
-
 # ==== 8 Command line: arguments in, receipt out ===================================================
 
 import argparse
@@ -4407,18 +4540,17 @@ def _main() -> int:
         return _run_main(options)
     if verb == "watch":
         return _watch_main(options)
-    seconds = _STEP_SECONDS
-    if verb not in ("kill", "revoke"):  # the others may be cut short, and may wait for a pager
-        seconds = -1
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
     with ExitStack() as cleanup:
-        if verb in ("kill", "revoke") and "dry_run" not in options:
-            _use_realtime_priority(cleanup)
-        say = partial(_say_within, seconds)
-        return _report(
-            lambda: _call_command(verb, options), say, "LISTED" if verb == "approvals" else ""
-        )
+        if verb in ("kill", "revoke"):
+            seconds = _STEP_SECONDS
+            if "dry_run" not in options:
+                _use_realtime_priority(cleanup)
+        else:  # The other commands kill nothing, so they may be interrupted, or wait for a pager.
+            seconds = -1
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would give a traceback.
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        default_result = "LISTED" if verb == "approvals" else ""
+        return _report(partial(_call_command, verb, options), seconds, default_result)
 
 
 def _installed_main() -> None:
@@ -4450,8 +4582,8 @@ def _watch_main(options: _Json) -> int:
     receipt, failure = _catch_failure(lambda: _Watch(*arguments).serve())
     if failure is None:
         return 0
-    _say_within(0, _STDERR, f"eggcracker: {failure}")
-    _say_within(0, _STDOUT, json.dumps(receipt))
+    _print_line(_STDERR, f"eggcracker: {failure}", 0)
+    _print_line(_STDOUT, json.dumps(receipt), 0)
     return _EXIT_STATUS[receipt["result"]]
 
 
@@ -4464,7 +4596,7 @@ _PTMX = os.makedev(5, 2)
 def _run_main(options: _Json) -> int:
     quiet = options.pop("quiet", False)
     receipt, failure = _catch_failure(lambda: run(**options))
-    pending = min(iter(_take_interrupt, None), default=0)  # a late Ctrl-C counts too
+    pending = min(_take_interrupts(), default=0)  # A Ctrl-C that came late counts too.
     text = ""
     if failure:
         text = f"eggcracker: {failure}\n{_render(receipt, _STDERR)}\n"
@@ -4481,7 +4613,7 @@ def _run_main(options: _Json) -> int:
     if ctrl_c and not isinstance(failure, Unproven):
         _raise_sigint()
     if not written:
-        _say_within(0, _STDERR, "eggcracker: the receipt could not be written; see to the output")
+        _print_line(_STDERR, _RECEIPT_LOST, 0)
         return 125
     if not failure:
         return int(receipt["exit_status"])
@@ -4725,4 +4857,4 @@ def _parse_arguments(verb: str, words: list[str], argv: Optional[list[str]]) -> 
 
 
 if _IS_COMMAND:
-    os._exit(_main())  # no output is buffered, and tearing Python down takes 10 ms
+    os._exit(_main())  # No output is buffered, and tearing Python down would take 10 ms.
