@@ -69,7 +69,7 @@ from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, Optional, TypeVar, Union
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 __all__ = ["Refused", "Unproven", "preflight", "probe"]
 _Json = dict[str, Any]
 _T = TypeVar("_T")
@@ -181,9 +181,9 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
 _UNLIMITED = 2**64 - 1  # systemd reads this as infinity.
 # The command takes these signals itself. A library leaves them to the program that has imported it.
-_INTERRUPTS = (
-    {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM} if _IS_COMMAND else set()
-)
+_INTERRUPTS: set[int] = set()
+if _IS_COMMAND:
+    _INTERRUPTS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -275,16 +275,14 @@ class _Attempt:
         self.result = _UNPROVEN
 
     def note_members(self, members: "_Members") -> None:
-        """Note the size of a target, and whether it could have left its cgroup at any time so
-        far."""
+        """Note the size of a target, and whether it has at any time had a way out of its cgroup."""
         try:
-            self.shared_authority = self.shared_authority or _find_shared_authority(
-                members.threads, self.cgroups
-            )
+            reason = self.shared_authority or _find_shared_authority(members.threads, self.cgroups)
         except OSError:
-            self.shared_authority = "the workload's powers could not be read"
-        self.note(target_processes=len(members.pids), authority_reason=self.shared_authority)
-        self.note(authority="shared" if self.shared_authority else "outside")
+            reason = "the workload's powers could not be read"
+        self.shared_authority = reason
+        self.note(target_processes=len(members.pids), authority_reason=reason)
+        self.note(authority="shared" if reason else "outside")
 
     def receipt(self) -> _Json:
         conclusion = f"{self.subject} {self.result.meaning}."
@@ -371,9 +369,8 @@ def _find_shared_authority(threads: Iterable[int], cgroups: Iterable[str]) -> Op
     """Say how these threads could have left these cgroups, if they could. Each thread has
     credentials of its own."""
     # A move takes write access to cgroup.procs in a common ancestor of both ends.
-    procs_files = [
-        os.stat(path) for cgroup in cgroups for path in _files_above(cgroup, "cgroup.procs")
-    ]
+    paths = [path for cgroup in cgroups for path in _files_above(cgroup, "cgroup.procs")]
+    procs_files = list(map(os.stat, paths))
     credentials = set()
     for thread in _time_limited(1, threads):
         with suppress(ProcessLookupError):
@@ -741,9 +738,8 @@ def _keeper_main(host: _Host, unit: str, supervisor: int, channel: socket.socket
         return _remove_cgroup(f"{owned.directory}/target")
 
     _wait_until(kill_and_remove_target, inf)
-    # The keeper is still in the cgroup, and must leave it first.
     if not owned.is_scope and not _remove_cgroup(owned.directory):
-        _move(0, os.path.dirname(owned.directory))
+        _move(0, os.path.dirname(owned.directory))  # It is still there because we are in it.
         _wait_until(lambda: _remove_cgroup(owned.directory))
 
 
@@ -1222,7 +1218,9 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     began = monotonic()
     moved: set[_Process] = set()
 
-    def move_members() -> None:
+    def move_and_survey() -> bool:
+        """Move the members, and say whether that has left nothing outside. The kernel lets no fork
+        be under way across a move, so a survey after the moves shows every child."""
         # With copies of these attributes, `revoke` can still find a survivor.
         for xattr in target.approval_xattrs:
             os.setxattr(owned.path, f"{_APPROVAL_XATTR}.{hashlib.sha256(xattr).hexdigest()}", xattr)
@@ -1231,10 +1229,6 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
             if process not in moved:
                 _move_checked(process, procs_fd, owned, keeper)
                 moved.add(process)
-
-    def move_and_survey() -> bool:
-        """No fork is under way across a move, so a survey after the moves shows every child."""
-        move_members()
         return not target.survey() and all(map(_is_empty_or_removed, target.cgroups))
 
     # The first round is not timed, since a tree can be huge.
@@ -1297,10 +1291,8 @@ def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Kee
 
 
 _OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
-_APPROVAL_XATTR = (
-    # This extended attribute on a cgroup says that its run is approved. Only root can set it.
-    "trusted.eggcracker"
-)
+# This extended attribute on a cgroup says that its run is approved. Only root can set it.
+_APPROVAL_XATTR = "trusted.eggcracker"
 _OWNED_NAME = r"eggcracker-[0-9a-f]{16}\.scope"
 _PidTest = Callable[[int], bool]
 _PF_KTHREAD = 0x00200000
@@ -1397,10 +1389,8 @@ class _Target:
         self.approval_xattrs.update(_approval_xattrs(_run_containing(origin)))
         keeper = re.search(rf"/({_OWNED_NAME})/keeper$", origin)
         if keeper and self.is_tree:
-            self.nested_runs += [
-                _locate_owned(self.host, pid, keeper[1]),
-                *_v1_pids_cgroups(pid, keeper[1]),
-            ]
+            self.nested_runs.append(_locate_owned(self.host, pid, keeper[1]))
+            self.nested_runs += _v1_pids_cgroups(pid, keeper[1])
             self.add_run(f"{os.path.dirname(origin)}/target")
 
     def survey(self) -> list[int]:
@@ -1615,11 +1605,8 @@ def _approval_xattrs(run: Optional[str]) -> list[bytes]:
     processes from. Without CAP_SYS_ADMIN the kernel says that there are none."""
     with suppress(FileNotFoundError):  # That run has ended.
         if run:
-            return [
-                os.getxattr(run, name)
-                for name in os.listxattr(run)
-                if name.startswith(_APPROVAL_XATTR)
-            ]
+            names = os.listxattr(run)
+            return [os.getxattr(run, name) for name in names if name.startswith(_APPROVAL_XATTR)]
     return []
 
 
@@ -1855,8 +1842,7 @@ class _ExecFailed(_Failure):
 
 
 class _Run:
-    """One command. The constructor confines it and leaves it waiting, and `supervise` does the
-    rest."""
+    """The constructor leaves a command confined and waiting. `supervise` does the rest."""
 
     def __init__(
         self,
@@ -2065,14 +2051,14 @@ _interrupts_taken: list[tuple[int, int]] = []
 
 def _take_interrupts() -> list[int]:
     """Take the signals that ask us to end. The command has blocked them, so they are pending."""
-    numbers: list[int] = sorted(signal.sigpending() & _INTERRUPTS)
+    numbers = sorted(_INTERRUPTS & signal.sigpending())
     for number in numbers:
         _interrupts_taken.append((number, signal.sigwaitinfo([number]).si_code))
     return numbers
 
 
 def _signalfd(cleanup: ExitStack, numbers: Iterable[int]) -> int:
-    mask = struct.pack("Q120x", sum(1 << number - 1 for number in numbers))
+    mask = struct.pack("Q120x", sum(1 << (number - 1) for number in numbers))  # This is a sigset_t.
     return _close_later(cleanup, _libc("signalfd", -1, mask, os.O_CLOEXEC))
 
 
@@ -2088,7 +2074,7 @@ def _timerfd(cleanup: ExitStack, seconds: float) -> int:
 # ---- The keeper of a run, which is also the command's parent and the reaper of its orphans ----
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_WITHOUT_REAPING = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 def _run_keeper_main(
@@ -2127,7 +2113,7 @@ def _reap_until(fds: Iterable[int], host: _Host, command: int, run_channel: sock
             ready = _readable([sigchld, *fds], -1) - {sigchld}
             signal.sigtimedwait([signal.SIGCHLD], 0)
             with suppress(ChildProcessError):
-                for ended in iter(lambda: os.waitid(os.P_ALL, 0, _PEEK), None):
+                for ended in iter(lambda: os.waitid(os.P_ALL, 0, _WITHOUT_REAPING), None):
                     if ended.si_pid == command:
                         status = ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
                         _send_json(run_channel, [status, _cgroup_folder(host.mount, command)])
@@ -2446,9 +2432,9 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
             # If sudo is in the foreground of the real terminal, its standard input is the keyboard.
             if _stat(sudo).group == _stat(sudo).foreground:
                 return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
-    return (
-        _open(cleanup, os.devnull) if number == _STDIN else _open(cleanup, "/dev/tty", os.O_WRONLY)
-    )
+    if number == _STDIN:
+        return _open(cleanup, os.devnull)
+    return _open(cleanup, "/dev/tty", os.O_WRONLY)
 
 
 def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
@@ -2518,7 +2504,7 @@ def _enter_offline_network(launch: _Launch) -> Optional[int]:
         socket.sethostname("localhost")  # A lookup of the host's own name must send no DNS query.
     _set_link_up("lo")
     with suppress(OSError):  # In a container, /proc/sys may be read-only.
-        gid = os.getegid() if os.geteuid() else launch.groups[0]
+        gid = launch.groups[0] if _is_root() else os.getegid()
         _write("/proc/sys/net/ipv4/ping_group_range", f"{gid} {gid}")
     tun = None if launch.block else _make_tun()
     device = "lo" if launch.block else _TUN_NAME
@@ -2687,20 +2673,16 @@ from typing import cast
 
 
 def _examine(path: str, parse: Callable[[int], _T], flags: int = 0) -> Optional[_T]:
-    """Parse a regular file. O_PATH shows a FIFO or a device for what it is without opening it."""
+    """Give `parse` a descriptor of the file, if it is a regular one. To open a FIFO or a device can
+    have effects, so we first look at it through O_PATH, which does not."""
     with ExitStack() as cleanup:
-        return _examine_fd(cleanup, _open(cleanup, path, _O_PATH), parse, flags)
-
-
-def _examine_fd(
-    cleanup: ExitStack, held: int, parse: Callable[[int], _T], flags: int
-) -> Optional[_T]:
-    info = os.fstat(held)
-    # To read in /proc or /sys can consume something. Their files claim no size, or one page.
-    is_virtual = info.st_size == 0 or (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
-    if is_virtual or not stat.S_ISREG(info.st_mode):
-        return None
-    return parse(_open(cleanup, f"/proc/self/fd/{held}", os.O_NONBLOCK | flags))
+        fd = _open(cleanup, path, _O_PATH)
+        info = os.fstat(fd)
+        # To read in /proc or /sys can consume something. Their files claim no size, or one page.
+        is_virtual = (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
+        if is_virtual or not info.st_size or not stat.S_ISREG(info.st_mode):
+            return None
+        return parse(_open(cleanup, f"/proc/self/fd/{fd}", os.O_NONBLOCK | flags))
 
 
 def _list_folder(path: str, flags: int = 0) -> list[str]:
@@ -2709,7 +2691,8 @@ def _list_folder(path: str, flags: int = 0) -> list[str]:
 
 
 def _file_identity(info: os.stat_result) -> str:
-    """A name that follows the content, since an owner cannot set ctime. Marks store this form."""
+    """A name that changes when the content does, since an owner cannot set ctime. The attribute of
+    an approved run stores this form."""
     return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
 
@@ -2725,7 +2708,8 @@ def _cached(parse: Callable[[int], _T], fd: int) -> _T:
     info = os.fstat(fd)
     with suppress(KeyError):
         return cast(_T, _parsed[parse, _file_identity(info)])
-    is_settled = time.time() - info.st_ctime > 0.05  # or a change could leave ctime as it is
+    # The clock of ctime is coarse, so a file that has just changed could change again unseen.
+    is_settled = time.time() - info.st_ctime > 0.05
     answer = parse(fd)
     if len(_parsed) >= _REMEMBERED_FILES:
         _parsed.clear()
@@ -2742,18 +2726,21 @@ def _read_pieces(fd: int, start: int, size: int) -> Iterator[bytes]:
 
 # ---- Models ----
 
-_MAX_HEADER_SIZE = 100_000_000  # the limit of safetensors itself, and more than GGUF's metadata
+# This is the limit of safetensors itself, and is more than the metadata of any GGUF.
+_MAX_HEADER_SIZE = 100_000_000
 
 
 class _Content(enum.Enum):
-    WEIGHTS = enum.auto()
-    INDEX = enum.auto()  # the first shard of a split GGUF, with the tensors in the others
-    DATA = enum.auto()  # tensors that are no evidence of a model, as in a data set or a cache
+    WEIGHTS = "the weights of a model"
+    INDEX = "the first shard of a split GGUF, whose tensors are all in the other shards"
+    DATA = "tensors that are no evidence of a model, as in a data set or a cache"
 
 
 class _Model(NamedTuple):
+    """A model file. `seen` says how a process was seen to use it."""
+
     format: str
-    holds: _Content
+    content: _Content
     identity: str
     info: os.stat_result
     path: str
@@ -2761,66 +2748,82 @@ class _Model(NamedTuple):
 
 
 def _model(fd: int) -> Optional[_Model]:
-    head = os.pread(fd, 24, 0)  # this is all that nearly every file costs
+    """A GGUF file begins with those four letters. A safetensors file has no magic number: it begins
+    with the length of its header, in eight bytes of which the last is zero, and that header is a
+    JSON object, perhaps after some spaces."""
+    head = os.pread(fd, 24, 0)  # For nearly every file, this is the only read.
     if head.startswith(b"GGUF"):
-        name, holds = "gguf", _cached(_gguf_content, fd)
+        name, content = "gguf", _cached(_gguf_content, fd)
     elif head[7:8] == b"\0" and head[8:].lstrip()[:1] in (b"{", b""):
-        name, holds = "safetensors", _cached(_safetensors_content, fd)
+        name, content = "safetensors", _cached(_safetensors_content, fd)
     else:
         return None
     info = os.fstat(fd)
     path = _short_text(os.readlink(f"/proc/self/fd/{fd}"))
-    return _Model(name, holds, _file_identity(info), info, path) if holds else None
+    return _Model(name, content, _file_identity(info), info, path) if content else None
 
 
 def _gguf_content(fd: int) -> Optional[_Content]:
+    """After the magic number come the version and the count of tensors, in either byte order."""
     size, head = os.fstat(fd).st_size, os.pread(fd, 24, 0)
-    for order in "<>" if len(head) == 24 else "":
-        version, tensors = struct.unpack_from(f"{order}4xIQ", head)
-        if version in (2, 3) and 0 < tensors < size:
-            return _Content.WEIGHTS
-        metadata = _read_pieces(fd, 0, min(size, _MAX_HEADER_SIZE))
-        if version in (2, 3) and any(b"split.tensors.count" in piece for piece in metadata):
-            return _Content.INDEX
+    if len(head) < 24:
+        return None
+    for byte_order in "<>":
+        version, tensors = struct.unpack_from(f"{byte_order}4xIQ", head)
+        if version in (2, 3):
+            if 0 < tensors < size:
+                return _Content.WEIGHTS
+            metadata = _read_pieces(fd, 0, min(size, _MAX_HEADER_SIZE))
+            if any(b"split.tensors.count" in piece for piece in metadata):
+                return _Content.INDEX
     return None
 
 
 def _safetensors_content(fd: int) -> Optional[_Content]:
+    """Search the header, which may be too large to parse. Each tensor in it has "data_offsets".
+    Inside a JSON string a quote is escaped, so these patterns can match only a key."""
     size, length = os.fstat(fd).st_size, int.from_bytes(os.pread(fd, 8, 0), "little")
-    holds = None
-    for piece in _read_pieces(fd, 8, length) if length <= min(_MAX_HEADER_SIZE, size - 8) else ():
-        if re.search(rb'"data_offsets"\s*:\s*\[', piece):  # in a JSON string, quotes are escaped
-            holds = _Content.DATA
+    if length > min(_MAX_HEADER_SIZE, size - 8):
+        return None
+    content = None
+    for piece in _read_pieces(fd, 8, length):
+        if re.search(rb'"data_offsets"\s*:\s*\[', piece):
+            content = _Content.DATA
             if size >= _MIB and re.search(rb'[".]weight"\s*:\s*\{', piece):
                 return _Content.WEIGHTS
-    return holds
+    return content
 
 
 # ---- Runtimes ----
 
 
 class _Build(NamedTuple):
-    """A family of builds: the ELF files that have all of this."""
+    """One way to know a runtime. An ELF file is such a build if it has all that is given here."""
 
     runtime: str
     defines: Iterable[bytes] = ()
-    holds: Iterable[bytes] = ()  # in the head of its read-only segments
-    head: int = _MIB
-    links: bytes = b""  # among its dynamic strings. It spares most files a longer search
+    strings: Iterable[bytes] = ()  # These are near the start of a read-only segment.
+    search_size: int = _MIB
+    # It links this library. That quick test spares most files the search for strings.
+    links: bytes = b""
 
 
 _BUILDS = [
     _Build("llama", defines=[b"llama_decode", b"llama_model_load_from_file"]),
-    _Build("llama", defines=[b"llama_decode", b"llama_load_model_from_file"]),  # of 2024
-    # Linked statically. In llama-server, its web pages come first.
-    _Build("llama", holds=[b"%s.attention.head_count_kv", b"GGML_ASSERT"], head=32 * _MIB),
+    # llama.cpp used this name in 2024.
+    _Build("llama", defines=[b"llama_decode", b"llama_load_model_from_file"]),
+    # A static build has no symbols. In llama-server, web pages come before these strings.
+    _Build("llama", strings=[b"%s.attention.head_count_kv", b"GGML_ASSERT"], search_size=32 * _MIB),
     _Build("ggml", defines=[b"ggml_graph_compute"]),
     _Build("ollama", defines=[b"llamaLog"]),
-    # From 0.30 it leaves inference to llama-server. This is Go's record of the main package.
-    _Build("ollama-server", holds=[b"path\tgithub.com/ollama/ollama\n"]),
+    # From 0.30, Ollama leaves inference to llama-server. This is Go's record of the main package.
+    _Build("ollama-server", strings=[b"path\tgithub.com/ollama/ollama\n"]),
     _Build("pytorch", defines=[b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"]),
     _Build(
-        "vllm", [], [b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"], 4 * _MIB, b"libtorch"
+        "vllm",
+        strings=[b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"],
+        search_size=4 * _MIB,
+        links=b"libtorch",
     ),
 ]
 _OLLAMA = ("ollama", "ollama-server")
@@ -2828,15 +2831,17 @@ _OLLAMA = ("ollama", "ollama-server")
 
 def _runtimes_in(fd: int) -> set[str]:
     """The runtimes that a file is a build of. A damaged file is none."""
-    if os.pread(fd, 5, 0) != b"\x7fELF\x02":
+    if os.pread(fd, 5, 0) != b"\x7fELF\x02":  # The 2 after the magic number means 64 bits.
         return set()
     try:
         elf = _Elf(fd)
         found = {build.runtime for build in _BUILDS if elf.is_a(build)}
-    except (ArithmeticError, LookupError, struct.error):  # it points outside itself
+    except (ArithmeticError, LookupError, struct.error):  # The file points outside itself.
         return set()
     for ollama in _OLLAMA:
-        if ollama in found:  # it carries llama.cpp's strings, and opens models while it is idle
+        # Ollama has llama.cpp's strings too, but it must not count as that, since it opens models
+        # while it is idle.
+        if ollama in found:
             return {ollama} | (found & {"ggml"})
     return found
 
@@ -2850,10 +2855,11 @@ _DT_SYMTAB = 6
 _DT_STRSZ = 10
 _DT_SONAME = 14
 _DT_GNU_HASH = 0x6FFFFEF5
-_ELF_HEADER = struct.Struct("32xQ16xH")  # e_phoff, e_phnum
+_ELF_HEADER = struct.Struct("32xQ16xH")  # We read e_phoff and e_phnum.
 _ELF_SEGMENT = struct.Struct("IIQQ8xQ16x")
-_ELF_SYMBOL = struct.Struct("I2xH16x")  # st_name, st_shndx
-_GNU_HASH_HEADER = struct.Struct("III4x")  # buckets, first hashed symbol, words of bloom filter
+_ELF_SYMBOL = struct.Struct("I2xH16x")  # We read st_name and st_shndx.
+# This has the number of buckets, the first hashed symbol, and the words in the bloom filter.
+_GNU_HASH_HEADER = struct.Struct("III4x")
 _WORD = struct.Struct("I")
 
 
@@ -2877,79 +2883,90 @@ class _Elf:
         self.loaded = [segment for segment in segments if segment.kind == _PT_LOAD]
         if any(segment.offset + segment.size > size for segment in self.loaded):
             raise LookupError
-        self.tags: dict[int, int] = {}  # a fully static file has none
-        for segment in [segment for segment in segments if segment.kind == _PT_DYNAMIC][:1]:
-            entries = struct.iter_unpack("QQ", self.at(segment.address, min(segment.size, 1 << 16)))
-            self.tags = dict(itertools.takewhile(any, entries))
+        self.tags: dict[int, int] = {}  # A fully static file has none.
+        for segment in segments:
+            if segment.kind == _PT_DYNAMIC:  # This lists tags and their values, up to a zero entry.
+                table = self.read_at(segment.address, min(segment.size, 1 << 16))
+                self.tags = dict(itertools.takewhile(any, struct.iter_unpack("QQ", table)))
+                break
 
-    def at(self, address: int, size: int) -> bytes:
+    def read_at(self, address: int, size: int) -> bytes:
         for segment in self.loaded:
             if 0 <= address - segment.address < segment.size:
                 return os.pread(self.fd, size, segment.offset + address - segment.address)
         raise LookupError
 
     def fields(self, layout: struct.Struct, table: int, index: int = 0) -> tuple[int, ...]:
-        return layout.unpack(self.at(table + index * layout.size, layout.size))
+        return layout.unpack(self.read_at(table + index * layout.size, layout.size))
 
     def is_a(self, build: _Build) -> bool:
         if build.links:
             size = min(self.tags.get(_DT_STRSZ, 0), 4 * _MIB)
-            if not size or build.links not in self.at(self.tags[_DT_STRTAB], size):
+            if not size or build.links not in self.read_at(self.tags[_DT_STRTAB], size):
                 return False
-        # A named library holds no program, and a GPU job maps gigabytes of them.
-        head = min(build.head, 4 * _MIB) if _DT_SONAME in self.tags else build.head
-        return all(map(self.defines, build.defines)) and all(
-            self.holds(text, head) for text in build.holds
+        # A library with a SONAME has no web pages, and a GPU job maps gigabytes of those.
+        search_size = (
+            min(build.search_size, 4 * _MIB) if _DT_SONAME in self.tags else build.search_size
         )
+        has_strings = (self.has_string(text, search_size) for text in build.strings)
+        return all(map(self.defines, build.defines)) and all(has_strings)
 
     def defines(self, name: bytes) -> bool:
+        """Look a symbol up in the GNU hash table. One that is only imported has no section."""
         if _DT_GNU_HASH not in self.tags:
             return False
         count, first, bloom = self.fields(_GNU_HASH_HEADER, self.tags[_DT_GNU_HASH])
         buckets = self.tags[_DT_GNU_HASH] + _GNU_HASH_HEADER.size + 8 * bloom
         chains = buckets + count * _WORD.size
-        code = 5381
+        name_hash = 5381
         for byte in name:
-            code = (code * 33 + byte) % 2**32
-        (start,) = self.fields(_WORD, buckets, code % count)
+            name_hash = (name_hash * 33 + byte) % 2**32
+        (start,) = self.fields(_WORD, buckets, name_hash % count)
         for index in range(start, start + 128) if start else ():
-            (link,) = self.fields(_WORD, chains, index - first)  # the hash, or 1 more at the end
-            if link | 1 == code | 1:
+            # The lowest bit is set in a chain's last entry, and is no part of the hash.
+            (chain_hash,) = self.fields(_WORD, chains, index - first)
+            if chain_hash | 1 == name_hash | 1:
                 offset, section = self.fields(_ELF_SYMBOL, self.tags[_DT_SYMTAB], index)
-                found = self.at(self.tags[_DT_STRTAB] + offset, len(name) + 1)
+                found = self.read_at(self.tags[_DT_STRTAB] + offset, len(name) + 1)
                 if section and found == name + b"\0":
                     return True
-            if link & 1:
+            if chain_hash & 1:
                 break
         return False
 
-    def holds(self, text: bytes, head: int) -> bool:
-        """Search the start of each segment of constants. Code counts only if it comes last."""
-        fixed = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
-        for segment in [each for each in fixed[:-1] if not each.flags & _PF_X] + fixed[-1:]:
-            pieces = _read_pieces(self.fd, segment.offset, min(segment.size, head))
+    def has_string(self, text: bytes, search_size: int) -> bool:
+        """Search the start of each read-only segment. One with code counts only if it comes last,
+        for then the linker has put the constants in it too."""
+        read_only = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
+        for segment in [each for each in read_only[:-1] if not each.flags & _PF_X] + read_only[-1:]:
+            pieces = _read_pieces(self.fd, segment.offset, min(segment.size, search_size))
             if any(text in piece for piece in pieces):
                 return True
         return False
 
 
-# ==== 5 Approvals: records, what they bind, the marks on their runs, and revoke ===================
+# ==== 5 Approvals: records, what they bind, and revoke ============================================
+#
+# An approval is a file of root's that describes one launch. `run --approval` compares its launch
+# with that, and sets an extended attribute on the run's cgroup. By that attribute, `watch` knows to
+# spare the run and `revoke` finds it.
 
 from collections import Counter
 
 _OUTPUT_WORDS = {"out", "output", "outfile", "save"}
 _MAX_ENTRIES = 1024  # Only this many files are looked at in a folder that an argument names.
 _OWN_OUTPUT = "/dev/stdout /dev/stderr /dev/fd/1 /dev/fd/2 /proc/self/fd/1 /proc/self/fd/2".split()
-_MAX_MODELS = 500  # in one approval, so that their identities fit in a mark
+# With more models in one approval, their identities would not fit in an extended attribute.
+_MAX_MODELS = 500
 _MAX_RECORD_SIZE = 4 * _MIB
 _PATH_MAX = 4096
 
 
 class _Allowance(NamedTuple):
-    """What a process may load."""
+    """What the processes of one run may load."""
 
-    why_not: str  # why any other model is not approved, and what to do
-    identities: Collection[str] = ()  # of the very files that were checked at the gate
+    why_not: str  # This says why any other model is not approved, and what to do.
+    identities: Collection[str] = ()  # These very files were checked at the launch.
     digests: Collection[str] = ()
     arguments: Collection[str] = ()
     name: Optional[str] = None
@@ -2961,7 +2978,7 @@ _NOT_APPROVED = _Allowance(
 
 
 class _Approvals:
-    """Root's folder of approvals, one sealed record each."""
+    """Root's folder of approvals. Each is one record, with a checksum that is called its seal."""
 
     def __init__(self, folder: _Path) -> None:
         if not _is_root():
@@ -2969,7 +2986,7 @@ class _Approvals:
         self.folder = os.path.realpath(folder)
         try:
             info = os.stat(self.folder)
-            # It is the folder under any name, and is not reused while a run holds a record open.
+            # An inode is the same under any name. It is not reused while a run has a record open.
             self.inode: Optional[list[int]] = [info.st_dev, info.st_ino]
         except (FileNotFoundError, NotADirectoryError):
             self.inode = None
@@ -2996,15 +3013,15 @@ class _Approvals:
         return {"result": "APPROVED", **record}
 
     def store(self, path: str, text: str) -> None:
-        """Whole or not at all, and never over another. A failure leaves no draft or new folder."""
+        """Write a record whole or not at all, and never over another. A failure leaves no temporary
+        file and no new folder."""
         with ExitStack() as cleanup:
-            for slash in re.finditer("(?<=.)/", path):
+            for slash in re.finditer("(?<=.)/", path):  # Each slash but the first ends a folder.
                 folder = path[: slash.start()]
                 if _is_gone(folder):
                     os.mkdir(folder, 0o700 if folder == self.folder else 0o755)
-                    cleanup.callback(
-                        _LIBC.rmdir, os.fsencode(folder)
-                    )  # which fails if it is in use
+                    # This rmdir fails, as it should, if the record has been stored.
+                    cleanup.callback(_LIBC.rmdir, os.fsencode(folder))
             _require_unreplaceable(self.folder)
             draft = f"{path}.{os.getpid()}"
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -3014,7 +3031,7 @@ class _Approvals:
             os.link(draft, path)
 
     def revoke(self, name: str) -> _Json:
-        """Runs are found by their marks alone, so this can be repeated once the record is gone."""
+        """Runs are found by their attributes alone, so this works once the record is gone too."""
         path = self.path(name)
         _require_passed(map(_run_check, _REQUIRED_CHECKS))
         mount = _find_host().mount
@@ -3027,7 +3044,8 @@ class _Approvals:
             kills, doubts = self.end_runs(mount, name)
             if record is None and not kills and not doubts:
                 raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
-            if not sees_all and (record is None or not _wait_until(lambda: _is_unlocked(record))):
+            # From a container we cannot see a run that is outside, but we can see its lock.
+            if not (sees_all or _wait_until_unlocked(record)):
                 doubts.append("a run may be alive outside this cgroup namespace")
         if record is not None:
             _sync_folder(path)
@@ -3036,26 +3054,26 @@ class _Approvals:
         return {"result": "REVOKED", "name": name, "kills": kills}
 
     def end_runs(self, mount: str, name: str) -> tuple[list[_Json], list[str]]:
-        """Kill each run that is marked with this record. Returns the receipts, and any doubts."""
+        """Kill each run of this approval. Return the receipts, and any reasons for doubt."""
 
-        def is_ours(mark: _Json) -> bool:
-            same_path = os.path.dirname(mark["path"]) == self.folder  # all that release 1.0.0 has
-            return name == mark["name"] and bool(same_path or mark.get("folder", []) == self.inode)
+        def is_ours(text: bytes) -> bool:
+            """The folder is known by its path or its inode. Release 1.0.0 stored only the path."""
+            xattr = json.loads(text)
+            has_path = os.path.dirname(xattr["path"]) == self.folder
+            return name == xattr["name"] and bool(has_path or xattr.get("folder", []) == self.inode)
 
         runs, kills, doubts = [], [], []
         try:
             # We make cgroups by path, so none of ours has one that is too long to use.
             for directory in _walk_cgroups(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
-                if directory.endswith("/target") and any(
-                    map(is_ours, _parse_approval_xattrs(directory))
-                ):
+                if directory.endswith("/target") and any(map(is_ours, _approval_xattrs(directory))):
                     runs.append(directory)
         except OSError as error:
             doubts.append(f"not every cgroup could be read ({error})")
         for directory in runs:
             receipt, failure = _catch_failure(partial(kill_cgroup, directory))
             if isinstance(failure, Refused) and _is_gone(directory):
-                continue  # it has ended by itself, and only an empty cgroup can be removed
+                continue  # The run has ended by itself, since only an empty cgroup can be removed.
             kills.append(receipt)
             if failure:
                 doubts.append("a run may be alive")
@@ -3097,22 +3115,22 @@ class _Approvals:
         raise Refused(f"{path} is missing or damaged; approve it afresh", "approval")
 
     def allowance(self, run: str) -> _Allowance:
-        """What a run may load: nothing, unless a mark on its cgroup names a standing approval."""
+        """What a run may load. That is nothing, unless its attribute names a current approval."""
         if _missing_capabilities("CAP_SYS_ADMIN") and self.listing()["approvals"]:
             raise PermissionError("without CAP_SYS_ADMIN, a run's approval cannot be read")
         why_not, identities, digests, arguments, name = _NOT_APPROVED.why_not, [], [], [], None
-        for mark in _parse_approval_xattrs(run):  # The cgroup of a kill can have several.
+        for xattr in map(json.loads, _approval_xattrs(run)):  # A kill's cgroup can have several.
             problem = f"is revoked or damaged, or is not in {self.folder}; check --state-dir"
             with suppress(Refused):
-                record = self.load(mark["name"])
+                record = self.load(xattr["name"])
                 problem = f"was replaced, or is not the one in {self.folder}; start it again"
-                if record["seal"] == mark["seal"]:
+                if record["seal"] == xattr["seal"]:
                     problem = "does not cover this model's content; approve it afresh"
-                    name = mark["name"]
-                    identities += mark["models"]
+                    name = xattr["name"]
+                    identities += xattr["models"]
                     digests += record["binding"]["models"].values()
                     arguments += _possible_paths(record["binding"]["arguments"])
-            why_not = _short_text(f"its approval {mark['name']} {problem}")
+            why_not = _short_text(f"its approval {xattr['name']} {problem}")
         os.stat(run)  # If the cgroup is gone or out of sight, we cannot tell, so this raises.
         return _Allowance(why_not, identities, digests, set(arguments), name)
 
@@ -3124,7 +3142,7 @@ class _ApprovedLaunch:
         self.approvals = _Approvals(folder)
         self.record = self.approvals.load(name)
         binding = self.record["binding"]
-        if not request.argv:  # what is not given is as approved
+        if not request.argv:  # With no command, all that is not given is as approved.
             is_online = binding["allow_network"] and not request.block_network
             request = request._replace(
                 argv=binding["arguments"],
@@ -3133,27 +3151,24 @@ class _ApprovedLaunch:
                 allow_network=request.allow_network or is_online,
             )
         self.launch = _with_one_program(_plan_launch(request))
-        # Taken before the digests, so that a model swapped in between fails one or the other.
+        # The identities are taken before the digests, so a model that is swapped in between fails
+        # one check or the other.
         models = {path: _model_at(path) for path in binding["models"]}
         self.identities = [model.identity for model in models.values() if model]
-        now = _make_binding(
-            self.launch, [os.path.realpath(path) for path in models if models[path]]
-        )
-        _require_same(now, binding)
+        present = [os.path.realpath(path) for path in models if models[path]]
+        _require_same(_make_binding(self.launch, present), binding)
 
     def label_cgroup(self, cleanup: ExitStack, cgroup: _Cgroup) -> None:
-        """Mark, and then read the record again. `revoke` deletes the record and then looks for
-        marks, so one of the two sees the other."""
+        """Set the attribute, and then read the record again. `revoke` deletes the record and then
+        looks for attributes, so if the two race, at least one of them sees the other."""
         name, seal = self.record["name"], self.record["seal"]
         path = self.approvals.path(name)
-        mark = {"path": path, "name": name, "seal": seal, "models": self.identities}
-        os.setxattr(
-            cgroup.path,
-            _APPROVAL_XATTR,
-            json.dumps({**mark, "folder": self.approvals.inode}).encode(),
-        )
-        with suppress(FileNotFoundError):  # which the load below refuses
-            # For as long as the run lasts. It tells of us to a `revoke` that cannot see the mark.
+        xattr = {"path": path, "name": name, "seal": seal, "models": self.identities}
+        xattr["folder"] = self.approvals.inode
+        os.setxattr(cgroup.path, _APPROVAL_XATTR, json.dumps(xattr).encode())
+        with suppress(FileNotFoundError):  # If the record is gone, the load below refuses.
+            # We hold this lock for as long as the run lasts. It shows the run to a `revoke` that is
+            # in a container and cannot see our cgroup.
             fcntl.flock(_open(cleanup, path), fcntl.LOCK_SH)
         if self.approvals.load(name) != self.record:
             raise Refused(f"{name} has just been revoked; see `approvals`", "approval")
@@ -3168,33 +3183,33 @@ def _make_record(name: str, binding: _Json) -> _Json:
 
 
 def _make_binding(launch: _Launch, models: Iterable[str]) -> _Json:
-    """All that an approval binds. Any named file that is not a model might be a script."""
+    """All that an approval binds. Any named file that is not a model might be a script, so it is
+    hashed, and the user must not be able to replace it."""
     uid = launch.account.pw_uid
     if uid == 0:
         reason = "root can replace any file, so its workloads cannot be approved; name another user"
         raise Refused(reason, "replaceable")
-    digests = {path: _digest_at(path) for path in dict.fromkeys(models)}
+    digests = {path: _digest_at(path) for path in models}
 
-    def bound(names: Iterable[str]) -> dict[str, str]:
-        files = {}
+    def hash_files(names: Iterable[str]) -> dict[str, str]:
+        found = {}
         for name in names:
             path = os.path.join(os.getcwd(), launch.cwd, name)
             if os.path.isfile(path) and os.path.realpath(path) not in digests:
                 _require_unreplaceable(path, uid)
-                files[os.path.realpath(path)] = _digest_at(path)
-        return files
+                found[os.path.realpath(path)] = _digest_at(path)
+        return found
 
     (program,) = launch.programs
     programs = [program, _interpreter(os.path.join(launch.cwd, program)) or program]
+    files = [name for name in _possible_paths(launch.argv) if name not in programs + _OWN_OUTPUT]
     return {
         "uid": uid,
         "arguments": launch.argv,
         "env": launch.env,
         "allow_network": launch.allow,
-        "executable": bound(programs),
-        "files": bound(
-            name for name in _possible_paths(launch.argv) if name not in programs + _OWN_OUTPUT
-        ),
+        "executable": hash_files(programs),
+        "files": hash_files(files),
         "models": digests,
     }
 
@@ -3227,7 +3242,7 @@ def _input_paths(argv: list[str]) -> list[str]:
 
 
 def _with_one_program(launch: _Launch) -> _Launch:
-    """An approval binds one executable, so the gate must not go on to another."""
+    """An approval binds one executable, so the child must not go on to another in PATH."""
     programs = _find_programs(launch, launch.cwd)
     for program in programs:
         path = os.path.join(launch.cwd, program)
@@ -3244,8 +3259,9 @@ def _require_unreplaceable(path: str, uid: Optional[int] = None, above: bool = F
     shared = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     if stat.S_ISLNK(info.st_mode):
         _require_unreplaceable(os.path.join(parent, os.readlink(path)), uid, above)
-        shared = False
-    if above and info.st_mode & stat.S_ISVTX:  # others can add names there, but not replace ours
+        shared = False  # The mode of a symlink means nothing.
+    # In a sticky folder, others can add names but cannot replace ours.
+    if above and info.st_mode & stat.S_ISVTX:
         shared = False
     if owned or shared:
         raise Refused(f"the user could replace {path}; chown root, chmod go-w", "replaceable")
@@ -3267,11 +3283,8 @@ def _digest_at(path: str) -> str:
 
 
 def _model_at(path: str) -> Optional[_Model]:
-    try:
+    with _suppress_errno(*_NO_FILE):
         return _examine(path, _model)
-    except OSError as error:
-        if error.errno not in _NO_FILE:
-            raise
     return None
 
 
@@ -3280,7 +3293,7 @@ def _find_models(paths: Iterable[str]) -> set[str]:
     found: set[str] = set()
     for given in paths:
         queue, seen = [given], set()
-        for path in map(os.path.realpath, queue):  # a Hugging Face cache is made of symlinks
+        for path in map(os.path.realpath, queue):  # A Hugging Face cache is made of symlinks.
             if path not in seen and os.path.isdir(path):
                 queue += [f"{path}/{name}" for name in os.listdir(path)]
             seen.add(path)
@@ -3301,32 +3314,28 @@ def _require_named_models(launch: _Launch, approved: set[str]) -> None:
         paths = [name]
         if os.path.isdir(name):
             paths = [f"{name}/{entry}" for entry in _list_folder(name)[:_MAX_ENTRIES]]
-        models = {os.path.realpath(path) for path in paths if _has_weights(path)}
+        models = set()
+        for path in paths:
+            model = _model_at(path)
+            if model and model.content is _Content.WEIGHTS:
+                models.add(os.path.realpath(path))
         if models and models.isdisjoint(approved):
             raise Refused(f"the command names the model {name}; add it to --model", "bad_value")
 
 
-def _has_weights(path: str) -> bool:
-    model = _model_at(path)
-    return model is not None and model.holds is _Content.WEIGHTS
-
-
-def _parse_approval_xattrs(run: str) -> list[_Json]:
-    return [json.loads(mark) for mark in _approval_xattrs(run)]
-
-
 def _require_capabilities(purpose: str, *names: str) -> None:
     missing = _missing_capabilities(*names)
-    # In a user namespace, capabilities reach neither marks nor other processes' files.
+    # In a user namespace, capabilities reach neither trusted attributes nor others' processes.
+    # Outside one, uid_map maps every uid to itself.
     if missing or _read("/proc/self/uid_map").split() != ["0", "0", str(2**32 - 1)]:
         reason = f"{purpose} takes {missing or ', '.join(names)}; use sudo, in no user namespace"
         raise Refused(reason, "privilege")
 
 
 def _require_visible_runs(mount: str) -> bool:
-    """Refuse unless we see every cgroup, or at least our container's. Says whether it is all."""
+    """Refuse unless we see all of our container's cgroups. Say whether we see the host's too."""
     _require_capabilities("seeing approved runs", "CAP_SYS_ADMIN")
-    if _is_gone(f"{mount}/cgroup.type"):  # only the true root lacks it
+    if _is_gone(f"{mount}/cgroup.type"):  # Only the host's root cgroup lacks this file.
         return True
     with suppress(PermissionError):
         if os.readlink("/proc/self/ns/cgroup") == os.readlink("/proc/1/ns/cgroup"):
@@ -3334,12 +3343,18 @@ def _require_visible_runs(mount: str) -> bool:
     raise Refused("this cgroup namespace may hide approved runs; revoke outside it", "cgroup2")
 
 
-def _is_unlocked(record: int) -> bool:
-    if stat.S_ISREG(os.fstat(record).st_mode):  # a run locks what a symlink leads to
+def _wait_until_unlocked(record: Optional[int]) -> bool:
+    """Whether every run has let go of its lock on a record. We cannot tell if the record was gone
+    already, or was a symlink, since a run locks the file that a symlink leads to."""
+
+    def is_unlocked() -> bool:
         with suppress(BlockingIOError), open(f"/proc/self/fd/{record}", "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-    return False
+        return False
+
+    is_regular = record is not None and stat.S_ISREG(os.fstat(record).st_mode)
+    return is_regular and _wait_until(is_unlocked)
 
 
 # ==== 6 Observer: the child process that learns of opens and looks at processes ===================
@@ -3777,11 +3792,11 @@ class _Turn:
                 file, mask = self.history.unread.popitem(last=count % 2 == 0)
                 with reader.noting_errors(), ExitStack() as close:
                     if isinstance(file, bytes):
-                        held = _open_handle(close, open_mounts, file)
+                        path_fd = _open_handle(close, open_mounts, file)
                     else:
-                        held = _open_location(close, reader.task, *file)
+                        path_fd = _open_location(close, reader.task, *file)
                     note = partial(self.note_file, mask)
-                    if held and _examine_fd(close, held, note, os.O_NOATIME):
+                    if path_fd and _examine(f"/proc/self/fd/{path_fd}", note, os.O_NOATIME):
                         return True
                 if reader.problems:
                     self.observer.report_uninspected(self.pid, reader.problems[0])
@@ -3797,7 +3812,7 @@ class _Turn:
     def read_model(self, fd: int) -> Optional[_Model]:
         """The model in a file. If an approval needs its hash, that is made while it is open."""
         model = _model(fd)
-        if model is None or model.holds is _Content.DATA:
+        if model is None or model.content is _Content.DATA:
             return None
         if _needs_hash(model, self.allowance()):
             self.hash_once(model.identity, fd)
@@ -3819,12 +3834,10 @@ class _Turn:
 
     def allowance(self) -> _Allowance:
         run = _run_containing(_cgroup_folder("", self.pid))
+        if not run:
+            return _NOT_APPROVED
         try:
-            return (
-                self.observer.approvals.allowance(f"{_cgroup_mount('cgroup2')}{run}")
-                if run
-                else _NOT_APPROVED
-            )
+            return self.observer.approvals.allowance(f"{_cgroup_mount('cgroup2')}{run}")
         except (OSError, ValueError, LookupError) as error:  # None of these means "no such model".
             raise OSError(f"its approval could not be read: {error}") from error
 
@@ -3861,7 +3874,7 @@ class _Turn:
 
     def is_unapproved(self, reader: "_Reader", model: _Model, allowance: _Allowance) -> bool:
         # An index is as approved as the shards that it leads to. Older approvals do not list it.
-        is_index = model.holds is _Content.INDEX and allowance.identities
+        is_index = model.content is _Content.INDEX and allowance.identities
         if is_index or model.identity in allowance.identities:
             return False
         # A hash that ends gets its digest first and then leaves `hashing`, so we ask in this order.
@@ -3869,9 +3882,8 @@ class _Turn:
         digest = self.observer.digests.get(model.identity)
         if digest or not _needs_hash(model, allowance):
             return digest not in allowance.digests
-        self.waits_for_hash = (
-            monotonic() - progress < _STEP_SECONDS
-        )  # Another turn is computing it.
+        # Another turn is computing the hash, and we wait for as long as that makes progress.
+        self.waits_for_hash = monotonic() - progress < _STEP_SECONDS
         if not self.waits_for_hash:
             reader.problems.append(f"{model.path} could not be hashed")
         return False
@@ -3927,27 +3939,25 @@ def _open_handle(
 ) -> Optional[int]:
     """Open a file by its handle, with O_PATH. Each mount of its filesystem is tried, because a bind
     mount shows only a part of it, and a snapshot can have the same id."""
-    held = None
+    path_fd = None
+    # The event gave eight bytes of filesystem id, of which half are enough, and then the handle.
     for mount in open_mounts(file[:4]):
-        try:
-            held = _close_later(cleanup, _libc("open_by_handle_at", mount, file[8:], _O_PATH))
-        except OSError as error:
-            # ext4 gives ENOMEM for a file that is being deleted.
-            if error.errno not in (errno.ESTALE, errno.ENOMEM):
-                raise
+        # ESTALE says that the file is not there. ext4 gives ENOMEM for one that is being deleted.
+        with _suppress_errno(errno.ESTALE, errno.ENOMEM):
+            path_fd = _close_later(cleanup, _libc("open_by_handle_at", mount, file[8:], _O_PATH))
         # Through a mount that does not show it, a file is named "/".
-        if held and os.readlink(f"/proc/self/fd/{held}") != "/":
+        if path_fd and os.readlink(f"/proc/self/fd/{path_fd}") != "/":
             break
-    return held
+    return path_fd
 
 
 def _open_location(cleanup: ExitStack, task: int, path: str, inode: int) -> Optional[int]:
     """Open a file again, with O_PATH. Its path is from the root of its container, or from ours."""
     for root in (f"/proc/{task}/root", ""):
         with suppress(FileNotFoundError):
-            held = _open(cleanup, root + path, _O_PATH)
-            if _location_of(held) == (path, inode):
-                return held
+            path_fd = _open(cleanup, root + path, _O_PATH)
+            if _location_of(path_fd) == (path, inode):
+                return path_fd
     return None
 
 
@@ -4062,9 +4072,9 @@ class _Reader:
         """Whether a named model is newer than the command line, and is what that command made."""
         entry, uid = _stat(self.task), _effective_uid(self.task)
         with suppress(OSError):  # A trainer's workers and its launcher have the same arguments.
-            while _effective_uid(entry.parent) == uid and word in _possible_paths(
-                _argv(entry.parent)
-            ):
+            while _effective_uid(entry.parent) == uid:
+                if word not in _possible_paths(_argv(entry.parent)):
+                    break
                 entry = _stat(entry.parent)
         age = time.time() - min(model.info.st_mtime, model.info.st_ctime)
         if _ticks_since_boot(age) <= entry.started:
@@ -4215,7 +4225,7 @@ class _Mounts:
             self.fsids[mount.device] = os.statvfs(top).f_fsid % 2**32  # Subvolumes share this half.
             _mark_filesystem(self.groups[0], top)
             if is_subvolume:
-                self.report(mount, "file handles, through its top subvolume")
+                self.report(mount, "file handles, through its top subvolume", is_marked=True)
             return
         self.fsids.pop(mount.device, None)
         if mount.kind == "overlay" and _layers_report_opens(mount):
@@ -4224,14 +4234,13 @@ class _Mounts:
         # Root may have only 128 groups. Overlays share one, in which no slow server delays them.
         minor = int(mount.device.partition(":")[2])
         _mark_filesystem(self.groups[1 if mount.kind == "overlay" else 2 + minor % 2], path)
-        self.report(mount, "descriptors, which open every user's files again")
+        self.report(mount, "descriptors, which open every user's files again", is_marked=True)
 
-    def report(self, mount: _Mount, how: str) -> None:
-        if not how.startswith(("descriptors", "file handles")):
+    def report(self, mount: _Mount, how: str, is_marked: bool = False) -> None:
+        if not is_marked:
             self.unmarkable.add(mount)
-        self.observer.send(
-            "coverage", mount=_short_text(mount.point), type=_short_text(mount.kind), covered_by=how
-        )
+        point, kind = _short_text(mount.point), _short_text(mount.kind)
+        self.observer.send("coverage", mount=point, type=kind, covered_by=how)
 
     def open(self, cleanup: ExitStack, fsid: bytes) -> list[int]:
         """A descriptor on each mount of a filesystem, as open_by_handle_at needs."""
@@ -4343,7 +4352,8 @@ def _uids_in_scope(users: _Users) -> set[int]:
     """The uids to look at, if we can read their processes. None at all means everyone."""
     names = [users] if isinstance(users, (str, int)) else users
     uids = {_find_account(name).pw_uid for name in names}
-    _require_passed(map(_run_check, _REQUIRED_CHECKS[:2]))  # those that are not about cgroups
+    # The first two checks are those that are not about cgroups.
+    _require_passed(map(_run_check, _REQUIRED_CHECKS[:2]))
     needed = "CAP_DAC_READ_SEARCH", "CAP_FOWNER", "CAP_SYS_PTRACE", "CAP_CHECKPOINT_RESTORE"
     _require_capabilities("reading other processes", *needed)
     return uids
@@ -4378,8 +4388,10 @@ class _Watch:
         self.log = _Log()
         self.start: _Json = {"time": _utc_now(), "uids": sorted(self.uids) or None}
         self.start.update(dry_run=dry_run, observes="fanotify and sweeps", coverage=[], partial=[])
-        self.said: dict[tuple[str, Optional[int]], float] = {}  # until when not to say it again
-        self.reported: set[_ProcessId] = set()  # and still there, after a dry run or a failed kill
+        # An event is not logged again until this time has come.
+        self.quiet_until: dict[tuple[str, Optional[int]], float] = {}
+        # These processes have been logged and are still there, after a dry run or a failed kill.
+        self.reported: set[_ProcessId] = set()
 
     def serve(self) -> None:
         """Returns once a signal has ended it, and every line is written."""
@@ -4395,11 +4407,12 @@ class _Watch:
                     self.log.flush()
         if self.log.waiting or self.log.dropped:
             raise Unproven("some lines could not be written; see to the output")
-        if signal.SIGABRT in signal.sigpending():  # which is how systemd's watchdog barks
+        if signal.SIGABRT in signal.sigpending():  # systemd's watchdog sends SIGABRT.
             raise Unproven("the watchdog has ended it; start again", "observer_lost")
 
     def open_groups(self, cleanup: ExitStack) -> list[int]:
-        """One for handles and three for descriptors. They are told of opens, and have no say."""
+        """Open one fanotify group for file handles, and three for descriptors. They are only told
+        of opens, and can neither delay nor deny one."""
         flags = _FAN_CLOEXEC_NONBLOCK | _FAN_REPORT_PIDFD
         try:
             return [
@@ -4414,37 +4427,34 @@ class _Watch:
         started = self.log.started
         if event == "found":
             if facts["found"].get("why_unapproved"):
-                self.on_match(
-                    facts["found"], _ProcessId(*facts["match"]), _ProcessId(*facts["top"])
-                )
+                match, top = _ProcessId(*facts["match"]), _ProcessId(*facts["top"])
+                self.on_match(facts["found"], match, top)
             elif not started and "profile" not in facts["found"]:
                 self.start["partial"].append(facts["found"])
         elif event == "coverage" and not started:
             self.start["coverage"].append(facts)
         elif event == "swept" and not started:
-            problems = self.approvals.listing()["problems"][:50]
-            self.log.begin(
-                {"event": "start", **self.start, "problems": problems, **_source_identity()}
-            )
+            self.start.update(problems=self.approvals.listing()["problems"][:50])
+            self.log.begin({"event": "start", **self.start, **_source_identity()})
             _notify_systemd(b"READY=1")
         elif event not in ("swept", "alive"):
-            self.say_once(event, facts)
+            self.log_once(event, facts)
         elif started:
             _notify_systemd(b"WATCHDOG=1")
 
-    def say_once(self, event: str, facts: _Json) -> None:
-        """Say it again only if it comes back after two sweeps without it."""
+    def log_once(self, event: str, facts: _Json) -> None:
+        """Log an event again only if it comes back after two sweeps without it."""
         key, now = (event, facts.get("pid")), monotonic()
-        self.said = {each: until for each, until in self.said.items() if until > now}
-        if key not in self.said or event == "coverage":
+        self.quiet_until = {each: until for each, until in self.quiet_until.items() if until > now}
+        if key not in self.quiet_until or event == "coverage":
             self.log.add({"event": event, **facts})
-        self.said[key] = now + 2 * _SWEEP_SECONDS
+        self.quiet_until[key] = now + 2 * _SWEEP_SECONDS
 
     def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
         if match in self.reported or (self.dry_run and top in self.reported):
             return
         receipt, failure = _catch_failure(lambda: self.kill(found, match, top))
-        if failure and failure._code == "no_such_process":  # it has ended by itself
+        if failure and failure._code == "no_such_process":  # The process has ended by itself.
             return
         if failure:
             _print_line(_STDERR, f"eggcracker: {failure}", 0)
@@ -4452,18 +4462,20 @@ class _Watch:
             self.log.add(receipt)
 
     def kill(self, found: _Json, match: _ProcessId, top: _ProcessId) -> _Json:
+        """Kill the whole run if the match is in one, and otherwise the tree below `top`."""
         subject = f"The workload of pid {top.pid}"
         caveat = "this covers each descendant that was seen, and a manager may restart it"
         with _Attempt("watch", "unapproved", subject, caveat) as attempt:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
             attempt.note(**_source_identity(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
-            attempt.cleanup.callback(self.remember, target)
+            attempt.cleanup.callback(self.remember_reported, target)
             target.add_tree(match.pid, lambda _: _still_exists(match, self.uids))
             with suppress(ProcessLookupError):
                 target.add_run(_run_containing(_cgroup_folder(self.host.mount, match.pid)))
             if not target.cgroups:
-                with suppress(Refused):  # a top that has ended or is protected spares no match
+                # If the top has ended or is protected, the match must still die.
+                with suppress(Refused):
                     target.add_tree(top.pid, lambda _: _still_exists(top, self.uids))
             if not self.dry_run:
                 _use_realtime_priority(attempt.cleanup)
@@ -4471,7 +4483,7 @@ class _Watch:
             _kill_or_list(target, self.dry_run)
         return attempt.receipt()
 
-    def remember(self, target: _Target) -> None:
+    def remember_reported(self, target: _Target) -> None:
         self.reported = set(filter(_still_exists, self.reported))
         for pid in target.held if self.dry_run or target.attempt.has_acted else ():
             with suppress(ProcessLookupError):
@@ -4525,7 +4537,7 @@ _EXIT_STATUS.update(
 
 def _main() -> int:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if stream is None:  # it is closed, and no descriptor of ours must get its number
+        if stream is None:  # The stream is closed, and no descriptor of ours may get its number.
             os.open(os.devnull, os.O_RDONLY)
     words, argv = sys.argv[1:], None
     if "--" in words:
@@ -4587,7 +4599,7 @@ def _watch_main(options: _Json) -> int:
     return _EXIT_STATUS[receipt["result"]]
 
 
-_SI_KERNEL = 0x80  # a signal from the terminal, and not from a program
+_SI_KERNEL = 0x80  # A signal with this si_code is from the terminal, and not from a program.
 _F_SETPIPE_SZ = 1031
 _F_GETPIPE_SZ = 1032
 _PTMX = os.makedev(5, 2)
@@ -4601,7 +4613,7 @@ def _run_main(options: _Json) -> int:
     if failure:
         text = f"eggcracker: {failure}\n{_render(receipt, _STDERR)}\n"
     elif not quiet:
-        text = f"\n{_render(receipt, _STDERR)}\n"  # the command may have left a line unfinished
+        text = f"\n{_render(receipt, _STDERR)}\n"  # The command may have left a line unfinished.
     elif "hint" in receipt:
         text = "eggcracker: {network_destination}: {hint}\n".format(**receipt)
     try:
@@ -4626,15 +4638,17 @@ def _write_last(text: str) -> bool:
     _reopen_nonblocking(_STDERR)
     left = _write_within(_STDERR, text.encode(), 1)
     if left:
-        with suppress(OSError):  # it is no pipe, or is as large as it may be
+        with suppress(OSError):  # This fails if it is no pipe, or is as large as a pipe may be.
             fcntl.fcntl(_STDERR, _F_SETPIPE_SZ, 2 * fcntl.fcntl(_STDERR, _F_GETPIPE_SZ))
     return not _write_within(_STDERR, left, _STEP_SECONDS - 1)
 
 
 def _reopen_nonblocking(fd: int) -> None:
-    """A terminal that polls ready may have room for one byte, so open it again, for us alone."""
+    """A terminal that polls as ready may have room for only one byte, so a write could block. We
+    open it again, since O_NONBLOCK on the shared descriptor would affect other programs."""
     with suppress(OSError), ExitStack() as cleanup:
-        if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:  # to open that makes a new terminal
+        # To open the master side again would make a new terminal.
+        if os.isatty(fd) and os.fstat(fd).st_rdev != _PTMX:
             flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
             os.dup2(_open(cleanup, f"/proc/self/fd/{fd}", flags), fd)
 
@@ -4659,17 +4673,21 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--version", action="version", version=f"eggcracker {__version__}")
 
     def error(self, message: str) -> NoReturn:
-        _print_line(
-            _STDERR,
-            f"eggcracker: {_short_text(message)}; use eggcracker {self.form}, or see --help",
-        )
+        advice = f"use eggcracker {self.form}, or see --help"
+        _print_line(_STDERR, f"eggcracker: {_short_text(message)}; {advice}")
         sys.exit(125 if self.form.startswith("run") else 2)
 
 
 class _StoreOnce(argparse.Action):
     """Store a value, or True for a flag. A second one is an error, and never wins silently."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        flag: Optional[str] = None,
+    ) -> None:
         if self.dest in namespace:
             parser.error(f"did not expect {flag} twice")
         setattr(namespace, self.dest, True if self.nargs == 0 else values)
@@ -4682,7 +4700,8 @@ def _parse_word(word: str) -> str:
 
 
 def _parse_integer(word: str) -> int:
-    if not re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", word):  # int() also takes 1_0, and other digits
+    # int() would also take 1_0, and the digits of other scripts.
+    if not re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", word):
         raise argparse.ArgumentTypeError(f"did not expect {word!r}")
     return int(word)
 
@@ -4701,14 +4720,8 @@ def _reject_before_dashes(word: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"did not expect {word!r} before --")
 
 
-def _option(
-    metavar: str, about: str, kind: Callable[[str], Any] = _parse_word, **more: Any
-) -> _Json:
-    return {"action": _StoreOnce, "metavar": metavar, "type": kind, "help": about, **more}
-
-
-def _list_option(metavar: str, about: str, **more: Any) -> _Json:
-    return {**_option(metavar, about, **more), "action": "extend", "nargs": "+"}
+def _option(metavar: str, about: str, **more: object) -> _Json:
+    return {"action": _StoreOnce, "metavar": metavar, "type": _parse_word, "help": about, **more}
 
 
 def _flag(about: str) -> _Json:
@@ -4720,18 +4733,18 @@ class _Command(NamedTuple):
     about: str
     example: str
     options: dict[str, _Json]
-    either: Collection[str] = ()  # exactly one of these must be given
+    either: Collection[str] = ()  # Exactly one of these options must be given.
 
 
+_REPEATED = {"action": "extend", "nargs": "+"}
 _NAME_ARGUMENT = {"name": {"metavar": "NAME", "type": _parse_word, "help": "the approval's name"}}
 _DRY_RUN_OPTION = {"--dry-run": _flag("report what would be killed, and touch nothing")}
 _JOURNAL_OPTION = {"--journal": _option("FILE", "record each step in this new file")}
 _STATE_OPTION = {"--state-dir": _option("DIR", f"where approvals are kept (default {_STATE_DIR})")}
 _LAUNCH_OPTIONS = {
-    "--env": {
-        **_option("NAME[=VALUE]", "set a variable, or pass on your own", _parse_variable),
-        "action": "append",
-    },
+    "--env": _option(
+        "NAME[=VALUE]", "set a variable, or pass on your own", type=_parse_variable, action="append"
+    ),
     "--allow-network": _flag("keep your network; otherwise the first packet kills it"),
 }
 _COMMANDS = {
@@ -4740,7 +4753,7 @@ _COMMANDS = {
         "Kill a running process tree or a cgroup, and prove it.",
         "kill --pid 4242 --dry-run",
         {
-            "--pid": _option("PID", "this process and its descendants", _parse_integer),
+            "--pid": _option("PID", "this process and its descendants", type=_parse_integer),
             "--cgroup": _option("PATH", "all in this cgroup and below it"),
             **_DRY_RUN_OPTION,
             **_JOURNAL_OPTION,
@@ -4756,7 +4769,7 @@ _COMMANDS = {
         {
             "--user": _option("USER", "run as this user (default: the sudo caller, or nobody)"),
             "--tasks": _option(
-                "N", "allow this many processes and threads at once", _parse_integer
+                "N", "allow this many processes and threads at once", type=_parse_integer
             ),
             "--timeout": _option("DURATION", "end it after this long: 90, 1.5s, 10m, 2h, 1d"),
             "--grace": _option(
@@ -4782,7 +4795,7 @@ _COMMANDS = {
         "List the AI workloads that are running, changing nothing.",
         "scan --user alice",
         {
-            "--user": _list_option("USER", "look only at these users (default: everyone)"),
+            "--user": _option("USER", "look only at these users (default: everyone)", **_REPEATED),
             **_STATE_OPTION,
         },
     ),
@@ -4791,7 +4804,7 @@ _COMMANDS = {
         "Kill unapproved AI workloads as they load a model.",
         "watch --user alice --dry-run",
         {
-            "--user": _list_option("USER", "watch these users"),
+            "--user": _option("USER", "watch these users", **_REPEATED),
             "--all-users": _flag("watch everyone, root too"),
             **_DRY_RUN_OPTION,
             **_STATE_OPTION,
@@ -4807,7 +4820,9 @@ _COMMANDS = {
         {
             **_NAME_ARGUMENT,
             "--user": _option("USER", "the user that it runs as", required=True),
-            "--model": _list_option("PATH", "a model, or a folder of models", required=True),
+            "--model": _option(
+                "PATH", "a model, or a folder of models", required=True, **_REPEATED
+            ),
             **_LAUNCH_OPTIONS,
             **_STATE_OPTION,
         },
@@ -4831,7 +4846,7 @@ def _exit_with_usage(words: list[str]) -> int:
     if not words:
         parser.print_help()
         sys.exit(2)
-    parser.parse_known_args(words)  # which answers --help and --version
+    parser.parse_known_args(words)  # This answers --help and --version.
     parser.error(f"did not expect {' '.join(words)!r}")
 
 
