@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("lab", "puppets")
+pytest.register_assert_rewrite("lab", "puppets", "approving", "fixtures")
 
-from lab import GUEST, ROOT, Lab, eventually, mount_point, require  # noqa: E402
-from network import private_network  # noqa: E402
+from fixtures import ends_its_runs, files, lab, network  # noqa: E402, F401
+from lab import GUEST, ROOT, mount_point, require  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -31,24 +31,8 @@ def pytest_pyfunc_call(pyfuncitem):
     unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     init = ["bash", "-c", '"$@"; exit $?', "init", sys.executable, "-m", "pytest", "-q"]
     env = {**os.environ, "IN_PRIVATE_NAMESPACE": "1", "CI": "true"}
-    lab = pyfuncitem.funcargs["lab"]
-    inner = lab.launch("-s", pyfuncitem.nodeid, tool=[*unshare, *init], cwd=ROOT, env=env)
+    launch = pyfuncitem.funcargs["lab"].launch
+    inner = launch("-s", pyfuncitem.nodeid, tool=[*unshare, *init], cwd=ROOT, env=env)
     print(*inner.communicate(timeout=3600))
     assert inner.returncode == 0
     return True
-
-
-@pytest.fixture
-def lab():
-    """Every test also shows that a bystander lives and that the product leaves no cgroup."""
-    with Lab() as lab:
-        yield lab
-        assert lab.bystander.running()
-        eventually(lambda: not lab.leftovers(), 10)
-
-
-@pytest.fixture
-def network(lab):
-    require(shutil.which("ip"), "needs iproute2")
-    with private_network():
-        yield

@@ -5,21 +5,25 @@ import json
 import os
 import shutil
 import subprocess
+from functools import partial
 
+import approving
 import pytest
 import samples
+from approving import STATE, serve, start_run
 from intercept import Intercepted, once
 from lab import PRELUDE, PYTHON, assert_proven
 from puppets import observer_of, paused
 from watcher import Watcher
 
+pytestmark = pytest.mark.usefixtures("files")
 SERVER = f"""{PRELUDE}
 load("llama"); model = open("gguf"); ready()
 for name in sys.stdin:
     open(name.strip()).close(); ready()
 """
 COMMAND = [PYTHON, "-I", "-S", "server.py", "--config=config", "gguf"]
-STATE = ["--state-dir", "state"]
+approve = partial(approving.approve, command=COMMAND)
 # As release 1.0.0 wrote it. Every later release must open it.
 FORMAT_1 = """{"format": 1, "name": "old", "binding": {"uid": 65534, "arguments": ["true"],
 "env": {"A": "b"}, "allow_network": false, "executable": {"/usr/bin/true": "00"}, "files": {},
@@ -28,29 +32,15 @@ FORMAT_1 = """{"format": 1, "name": "old", "binding": {"uid": 65534, "arguments"
 
 
 @pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
+def server(lab):
     for name, text in (("server.py", SERVER), ("config", "a")):
         (lab.dir / name).write_text(text)
         (lab.dir / name).chmod(0o644)
 
 
-def approve(lab, *flags, name="chat", command=COMMAND, model="gguf", **options):
-    words = ["approve", name, "--user", lab.uid, "--model", model, *STATE, *flags, "--", *command]
-    return lab.tool(*words, **options)
-
-
 def launch(lab, *flags, command=COMMAND, user=None):
     words = ["run", "--user", user or lab.uid, "--approval", "chat", *STATE, *flags]
     return lab.launch(*words, "--", *command, stdin=subprocess.PIPE)
-
-
-def serve(lab):
-    assert approve(lab).status == 0
-    process = launch(lab)
-    assert process.stdout.readline() == "ready\n", lab.result(process)
-    (process.held,) = lab.hold_all(lab.leftovers().pop() / "target")
-    return process
 
 
 def ask(process, model):
@@ -135,7 +125,8 @@ def test_the_gate_names_what_differs(lab, key):
 
 def test_only_that_launch_is_spared(lab):
     watcher = Watcher(lab)
-    process = serve(lab)
+    assert approve(lab).status == 0
+    process = start_run(lab, "--user", lab.uid, "--approval", "chat", "--", *COMMAND)
     direct = lab.start(COMMAND, uid=lab.uid, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert watcher.receipt()["evidence"]["pid"] == direct.pid and direct.wait(10) == -9
     unnamed = lab.launch("run", "--user", lab.uid, "--", *COMMAND, stdin=subprocess.PIPE)
@@ -149,7 +140,7 @@ def test_only_that_launch_is_spared(lab):
 @pytest.mark.parametrize("model", ["gguf2", "gguf"])
 def test_an_approved_run_that_loads_another_model_dies(lab, model):
     watcher = Watcher(lab)
-    observer, process = observer_of(lab, watcher), serve(lab)
+    observer, process = observer_of(lab, watcher), serve(lab, command=COMMAND)
     before = (lab.dir / model).stat()
     with paused(observer):  # or a look at the model that it holds could kill it before it is asked
         (lab.dir / model).write_bytes(samples.gguf()[:-1] + b"!")
@@ -160,7 +151,10 @@ def test_an_approved_run_that_loads_another_model_dies(lab, model):
 
 
 def test_revoke_kills_what_is_running_even_without_a_watch(lab):
-    process, other = serve(lab), lab.launch("run", "--", "cat", stdin=subprocess.PIPE)
+    process, other = (
+        serve(lab, command=COMMAND),
+        lab.launch("run", "--", "cat", stdin=subprocess.PIPE),
+    )
     (kill,) = lab.tool("revoke", "chat", *STATE).receipt["kills"]
     assert_proven(kill)
     assert process.held.dead() and lab.result(process).status == 137
@@ -169,7 +163,7 @@ def test_revoke_kills_what_is_running_even_without_a_watch(lab):
 
 @pytest.mark.intercepts
 def test_one_failed_kill_does_not_spare_the_other_revoked_runs(lab):
-    processes = [serve(lab), launch(lab)]
+    processes = [serve(lab, command=COMMAND), launch(lab)]
     assert processes[1].stdout.readline() == "ready\n"
     hook = once(lambda call: call.name == "socketpair", lambda _: errno.EMFILE)
     receipt = Intercepted(lab, hook, "revoke", "chat", *STATE).result().failed(1, "approval")
@@ -192,7 +186,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_approves_nothing_and_is_reported(lab, damage):
-    process = serve(lab)
+    process = serve(lab, command=COMMAND)
     DAMAGE[damage](lab.dir / "state/chat.json")
     listing = lab.tool("approvals", *STATE).receipt
     assert listing["approvals"] == [] and len(listing["problems"]) == 1

@@ -5,11 +5,10 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
 import samples
-from approving import SERVER, STATE, approve
+from approving import SERVER, STATE, approve, serve, start_run
 from intercept import Intercepted, once
 from lab import PRELUDE, eventually, remove_cgroup
 from mounts import Mounts
@@ -28,32 +27,14 @@ from puppets import (
 )
 from watcher import Watcher
 
+pytestmark = pytest.mark.usefixtures("files", "ends_its_runs")
 SIZE = 8 << 20
 
 
 @pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
+def server(lab):
     (lab.dir / "server.py").write_text(f"{PRELUDE}\nload('llama')\n{OBEY}")
     (lab.dir / "server.py").chmod(0o644)
-    yield
-    for process in lab.children[1:]:  # all but the bystander, so that the runs leave no cgroup
-        process.terminate()
-
-
-def launch(lab, *flags):
-    """Start a puppet under `run`, and hold it. Its `pid` stays the supervisor's."""
-    process = lab.launch("run", *STATE, *flags, stdin=subprocess.PIPE, cgroup=lab.work)
-    assert process.stdout.readline() == "ready\n", lab.result(process)
-    send(process, "print(os.getpid())")
-    process.held = lab.hold(int(process.stdout.readline()))
-    assert process.stdout.readline() == "ready\n"
-    return process
-
-
-def serve(lab, **approval):
-    assert approve(lab, **approval).status == 0
-    return launch(lab, "--approval", "chat")
 
 
 def is_approved(lab):
@@ -147,7 +128,7 @@ def test_nothing_is_hashed_for_the_file_of_the_gate_or_without_an_approval(lab):
     observer = observer_of(lab, watcher)
     before = bytes_read(observer)
     do(process, "open('gguf').close()")
-    unnamed = launch(lab, "--user", lab.uid, "--", *SERVER)
+    unnamed = start_run(lab, "--user", lab.uid, "--", *SERVER)
     evidence = dies(lab, watcher, unnamed, "open('copy').close()")
     assert "not started by `run --approval`" in evidence["why_unapproved"]
     assert spared(lab, watcher, process) and bytes_read(observer) - before < SIZE
@@ -207,7 +188,7 @@ def test_a_folder_of_symlinks_as_in_a_hugging_face_cache(lab):
         (snapshot / name).symlink_to(target)
     record = approve(lab, model=snapshot, command=[*SERVER, snapshot / "a.gguf"]).receipt
     assert sorted(record["binding"]["models"]) == [str(lab.dir / "gguf"), str(lab.dir / "tensors")]
-    watcher, process = Watcher(lab), launch(lab, "--approval", "chat")
+    watcher, process = Watcher(lab), start_run(lab, "--approval", "chat")
     do(process, f"open('{snapshot}/a.gguf').close()")
     assert spared(lab, watcher, process)
     (snapshot / "added").symlink_to("../../gguf2")

@@ -4,34 +4,17 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
-import samples
-from approving import STATE, approve
+from approving import STATE, approve, serve
 from freezer import unkillable
 from intercept import Intercepted, moves, once
 from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remove_cgroup
 
+pytestmark = pytest.mark.usefixtures("files", "ends_its_runs")
 CAT = ["sh", "-c", "echo ready; exec cat"]
 REVOKE = ["revoke", "chat", *STATE]
 RUN = ["run", "--approval", "chat", *STATE]
-
-
-@pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
-    yield
-    for process in lab.children[1:]:  # all but the bystander, so that a failure leaves no cgroup
-        process.terminate()
-
-
-def serve(lab):
-    assert approve(lab, command=CAT).status == 0
-    process = lab.launch(*RUN, stdin=subprocess.PIPE, cgroup=lab.work)
-    assert process.stdout.readline() == "ready\n", lab.result(process)
-    (process.held,) = lab.hold_all(lab.leftovers().pop() / "target")
-    return process
 
 
 def revoked(lab, process):
@@ -53,14 +36,14 @@ def blindfold(name):
 
 @pytest.mark.parametrize("name", ["no admin", "user namespace", "cgroup namespace", "no cgroup2"])
 def test_where_it_cannot_see_the_runs_it_refuses_and_changes_nothing(lab, name):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     result = lab.tool(*REVOKE, prefix=blindfold(name), tool=lab.public_tool())
     result.failed(3, "cgroup2" if "cgroup" in name else "privilege")
     assert (lab.dir / "state/chat.json").exists() and process.held.running()
 
 
 def test_from_another_pid_namespace_it_is_unproven(lab):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     prefix = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     lab.tool(*REVOKE, prefix=prefix).failed(1, "approval")
     assert process.held.running()
@@ -70,7 +53,7 @@ def test_from_another_pid_namespace_it_is_unproven(lab):
 @pytest.mark.skipif(SYSTEMD, reason="the container would find the host's systemd")
 @pytest.mark.parametrize("record", ["whole", "emptied", "symlink"])
 def test_from_a_container_it_is_unproven_while_a_run_outside_holds_the_record(lab, record):
-    process, path = serve(lab), lab.dir / "state/chat.json"
+    process, path = serve(lab, command=CAT), lab.dir / "state/chat.json"
     if record == "emptied":
         path.write_text("")
     if record == "symlink":
@@ -90,7 +73,7 @@ FAILURES = {
 @pytest.mark.intercepts
 @pytest.mark.parametrize("step", FAILURES)
 def test_it_can_be_repeated_after_a_failure(lab, step):
-    process, (is_step, error) = serve(lab), FAILURES[step]
+    process, (is_step, error) = serve(lab, command=CAT), FAILURES[step]
     result = Intercepted(lab, lambda call: is_step(call) and error, *REVOKE).result()
     assert "revoke it again" in result.failed(1, "approval")["reason"] and process.held.running()
     lab.tool(*RUN).failed(125, "approval")
@@ -106,7 +89,7 @@ def test_it_can_be_repeated_after_a_crash(lab, step):
             return not (lab.dir / "state/chat.json").exists()
         return moves(call)
 
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     hook = once(is_step, lambda call: lab.hold(call.pid).signal(signal.SIGKILL) or errno.EIO)
     assert Intercepted(lab, hook, *REVOKE).result().status == -signal.SIGKILL
     assert not process.held.dead()
@@ -145,7 +128,7 @@ def test_a_new_approval_of_that_name_does_not_release_the_revoked_launch(lab):
 
 
 def test_the_same_name_in_another_state_folder_is_another_approval(lab):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     shutil.copytree(lab.dir / "state", lab.dir / "other")
     receipt = lab.tool("revoke", "chat", "--state-dir", "other").receipt
     assert (receipt["result"], receipt["kills"]) == ("REVOKED", []) and process.held.running()
@@ -153,7 +136,7 @@ def test_the_same_name_in_another_state_folder_is_another_approval(lab):
 
 
 def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     with unkillable(lab, process.held):
         for _ in range(2):
             kills = lab.tool(*REVOKE).failed(1, "approval")["kills"]
@@ -164,7 +147,7 @@ def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
 
 @pytest.mark.intercepts
 def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     with unkillable(lab, process.held):
         first = Intercepted(lab, lambda call: call.name == "setxattr" and errno.ENOMEM, *REVOKE)
         assert first.result().failed(1, "approval")["kills"][0]["result"] == "UNPROVEN"
@@ -176,7 +159,7 @@ def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
 
 @pytest.mark.parametrize("named", ["supervisor", "command", "scope"])
 def test_it_finds_the_survivor_of_any_kill(lab, named):
-    process = serve(lab)
+    process = serve(lab, command=CAT)
     target = {
         "supervisor": ["--pid", process.pid],
         "command": ["--pid", process.held.pid],
@@ -192,7 +175,7 @@ def test_it_finds_the_survivor_of_any_kill(lab, named):
 
 @pytest.mark.parametrize("how", ["bound", "renamed"])
 def test_the_state_folder_under_another_name_is_the_same(lab, how):
-    process, prefix = serve(lab), ()
+    process, prefix = serve(lab, command=CAT), ()
     if how == "bound":
         (lab.dir / "other").mkdir()
         prefix = in_mounts("mount --bind state other")
@@ -204,7 +187,11 @@ def test_the_state_folder_under_another_name_is_the_same(lab, how):
 
 
 def test_someone_elses_cgroup_with_too_long_a_name_is_no_doubt(lab):
-    process, folder, name = serve(lab), os.open(lab.cgroup / "aside", os.O_DIRECTORY), "d" * 200
+    process, folder, name = (
+        serve(lab, command=CAT),
+        os.open(lab.cgroup / "aside", os.O_DIRECTORY),
+        "d" * 200,
+    )
     lab.undo.callback(os.close, folder)
     for _ in range(25):
         os.mkdir(name, dir_fd=folder)

@@ -18,7 +18,7 @@ MUTANTS = {
     1: [
         ("if proof.root_populated or proof.target_survivors:", "if False:"),
         ("if not proof.canary_survived:", "if False:"),
-        ("if not _wait(lambda: clear(site.directory)):", "if False:"),
+        ("if not _wait_until(lambda: is_removed(owned.directory)):", "if False:"),
     ],
     2: [
         ("except FileNotFoundError:\n        return True", "except OSError:\n        return True"),
@@ -26,31 +26,34 @@ MUTANTS = {
     ],
     3: [
         ("if belongs(pid) and process.signal(0):", "if True:"),
-        (' and before.state != "T":', ":"),
+        ("if not process.signal(0) and _contains(keeper.host, owned, process.pid):", "if False:"),
     ],
     4: [
         ("if pid == 1 or _stat(pid).flags & _PF_KTHREAD:", "if False:"),
         ("if _contains(self.host, cgroup, os.getpid()):", "if False:"),
     ],
     5: [
-        ("return target.survey() and all(", "return all("),
-        ("if os.getsid(member.pid) == member.pid:", "if False:"),
+        ("return not target.survey() and all(", "return all("),
+        ("if self.takes_sessions and os.getsid(member.pid) == member.pid:", "if False:"),
     ],
-    6: [("            target.abandon()", "            pass")],
+    6: [("            _kill_all_after_failure(target)", "            pass")],
     7: [("    if dry_run:\n", "    if False:\n")],
-    8: [('_write(f"{site.directory}/target/cgroup.kill", 1)', "pass")],
+    8: [
+        ('_write(f"{owned.directory}/target/cgroup.kill", 1)', "pass"),
+        ("survivors = survivors or list_escaped()", "pass"),
+    ],
     9: [
-        ("        self.verify(launch.account.pw_uid)", "        _hear(self.wire)"),
+        ("        self.verify(launch.account.pw_uid)", "        _receive_json(self.channel)"),
         ("    _prctl(_PR_SET_NO_NEW_PRIVS, 1)", "    pass"),
     ],
-    10: [("tun = None if launch.allow else _go_offline(launch)", "tun = None")],
+    10: [("tun = None if launch.allow else _enter_offline_network(launch)", "tun = None")],
     11: [
-        ("lambda _: _is_there(match, self.uids)", "lambda _: True"),
-        ('self.mapped(task, "..x")', 'self.mapped(task, "")'),
+        ("lambda _: _still_exists(match, self.uids)", "lambda _: True"),
+        ('self.mappings("..x")', 'self.mappings("")'),
     ],
     12: [
-        ("or state in permit.digests:", "or permit.digests:"),
-        ("        if differences:", "        if False:"),
+        ("return digest not in allowance.digests", "return not allowance.digests"),
+        ("    if differences:", "    if False:"),
         ("        if doubts:\n", "        if False:\n"),
     ],
 }

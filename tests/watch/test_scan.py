@@ -13,10 +13,7 @@ from puppets import no_match, scan
 
 import eggcracker
 
-
-@pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
+pytestmark = pytest.mark.usefixtures("files")
 
 
 def the_match(lab):

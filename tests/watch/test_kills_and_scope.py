@@ -27,12 +27,8 @@ from puppets import (
 )
 from watcher import Watcher
 
+pytestmark = pytest.mark.usefixtures("files")
 LOAD = "load('llama'); ready(); open('gguf').close(); idle()"
-
-
-@pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
 
 
 def intercepted(lab, hook):

@@ -32,13 +32,13 @@ from puppets import (
 )
 from watcher import Watcher
 
+pytestmark = pytest.mark.usefixtures("files")
 TENSORS = f"{samples.safetensors(data=0)} + bytes(1 << 20)"  # as code
 NOISE = {"overflow", "coverage"}  # what the rest of the machine can cause
 
 
 @pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
+def output_folder(lab):
     (lab.dir / "out").mkdir()
     os.chown(lab.dir / "out", lab.uid, lab.uid)
 

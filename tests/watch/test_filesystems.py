@@ -33,10 +33,7 @@ from puppets import (
 )
 from watcher import Watcher
 
-
-@pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
+pytestmark = pytest.mark.usefixtures("files")
 
 
 def pause_clear_of(observer, point):

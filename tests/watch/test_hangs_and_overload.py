@@ -34,14 +34,10 @@ from puppets import (
 )
 from watcher import Watcher
 
+pytestmark = pytest.mark.usefixtures("files")
 HOLD = "load('llama'); m = open('gguf'); ready(); idle()"
 # Under a running watch, HOLD could be killed before it has said that it is ready.
 DOOMED = "load('llama'); ready(); m = open('gguf'); idle()"
-
-
-@pytest.fixture(autouse=True)
-def files(lab):
-    samples.install(lab.dir)
 
 
 @pytest.mark.parametrize("child", ["forked", "executed"])

@@ -64,7 +64,7 @@ MODELS = {
 def test_models(parse, name):
     content, expected = MODELS[name]
     model = parse(eggcracker._model, content)
-    assert (model and (model.format, model.holds.name)) == expected
+    assert (model and (model.format, model.content.name)) == expected
 
 
 @pytest.mark.parametrize(
