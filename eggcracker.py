@@ -202,6 +202,7 @@ _CAPABILITIES = {
     "CAP_CHECKPOINT_RESTORE": 40,
 }
 _FAN_REPORT_PIDFD = 0x80
+_O_PATH = 0o10000000  # Some builds of Python lack this constant.
 
 # ---- An attempt, and its receipt ----
 
@@ -410,10 +411,8 @@ def _git_commit(folder: str) -> Optional[str]:
     """HEAD, if this folder is a clone of this project. Root does not run git to find out."""
 
     def start_of(name: str) -> str:
-        with suppress(OSError, ValueError), ExitStack() as cleanup:
-            # In /tmp the name may be anyone's FIFO, so the open must not block.
-            fd = _open(cleanup, f"{folder}/{name}", os.O_NONBLOCK)
-            return os.fsdecode(os.read(fd, 1 << 20))
+        with suppress(OSError, ValueError):  # In /tmp, anyone may have made it a link to a device.
+            return os.fsdecode(_examine(f"{folder}/{name}", lambda fd: os.read(fd, 1 << 20)) or b"")
         return ""
 
     if '\nname = "eggcracker"\n' not in start_of("pyproject.toml"):
@@ -464,6 +463,19 @@ def _read(path: str) -> str:
         return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 16), b"")))
     finally:
         os.close(fd)
+
+
+def _examine(path: str, parse: Callable[[int], _T], flags: int = 0) -> Optional[_T]:
+    """Give `parse` a descriptor of the file, if it is a regular one. To open a FIFO or a device can
+    have effects, so we first look at it through O_PATH, which does not."""
+    with ExitStack() as cleanup:
+        fd = _open(cleanup, path, _O_PATH)
+        info = os.fstat(fd)
+        # To read in /proc or /sys can consume something. Their files claim no size, or one page.
+        is_virtual = (info.st_size, info.st_blocks) == (os.sysconf("SC_PAGE_SIZE"), 0)
+        if is_virtual or not info.st_size or not stat.S_ISREG(info.st_mode):
+            return None
+        return parse(_open(cleanup, f"/proc/self/fd/{fd}", os.O_NONBLOCK | flags))
 
 
 def _write(path: str, value: object) -> None:
@@ -2672,19 +2684,6 @@ import enum
 from typing import cast
 
 
-def _examine(path: str, parse: Callable[[int], _T], flags: int = 0) -> Optional[_T]:
-    """Give `parse` a descriptor of the file, if it is a regular one. To open a FIFO or a device can
-    have effects, so we first look at it through O_PATH, which does not."""
-    with ExitStack() as cleanup:
-        fd = _open(cleanup, path, _O_PATH)
-        info = os.fstat(fd)
-        # To read in /proc or /sys can consume something. Their files claim no size, or one page.
-        is_virtual = (info.st_size, info.st_blocks) == (resource.getpagesize(), 0)
-        if is_virtual or not info.st_size or not stat.S_ISREG(info.st_mode):
-            return None
-        return parse(_open(cleanup, f"/proc/self/fd/{fd}", os.O_NONBLOCK | flags))
-
-
 def _list_folder(path: str, flags: int = 0) -> list[str]:
     with ExitStack() as cleanup:
         return os.listdir(_open(cleanup, path, os.O_DIRECTORY | flags))
@@ -2696,7 +2695,6 @@ def _file_identity(info: os.stat_result) -> str:
     return f"{info.st_dev}:{info.st_ino}:{info.st_size}:{info.st_ctime_ns}"
 
 
-_O_PATH = 0o10000000  # Some builds of Python lack this constant.
 _MIB = 1 << 20
 _REMEMBERED_FILES = 4096
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)

@@ -1,8 +1,9 @@
 import os
+import subprocess
 
 import pytest
 from intercept import Intercepted
-from lab import in_mounts, mount_point
+from lab import eventually, in_mounts, mount_point, state
 
 REQUIRED = ["proc", "pidfd", "cgroup2", "cgroup_kill", "privilege", "service_manager"]
 OPTIONAL = ["offline_boundary", "task_limit", "fanotify"]
@@ -52,3 +53,19 @@ def test_an_optional_feature_does_not_block(lab):
     prefix = in_mounts("mount -t tmpfs none /dev/net")
     result = lab.tool("--preflight-only", prefix=prefix)
     assert result.status == 0 and verdicts(result.receipt)["offline_boundary"] is False
+
+
+@pytest.mark.parametrize("name", ["pyproject.toml", ".git/HEAD", "named-by-head"])
+def test_it_opens_no_fifo_or_device_that_lies_beside_the_script(lab, name):
+    """In /tmp anyone can put one there. A FIFO shows an open, because that wakes its writer."""
+    (lab.dir / ".git").mkdir()
+    (lab.dir / ".git/HEAD").write_text("ref: ../named-by-head\n")
+    (lab.dir / "pyproject.toml").write_text('[project]\nname = "eggcracker"\n')
+    (lab.dir / name).unlink(missing_ok=True)
+    os.mkfifo(lab.dir / name), (lab.dir / name).chmod(0o666)
+    writer = lab.workload(f"ready(); os.open({name!r}, os.O_WRONLY)")
+    eventually(lambda: state(writer.pid) == "S")
+    result = lab.tool("--preflight-only", tool=lab.public_tool())
+    assert (result.status, result.receipt["source_commit"]) == (0, None)
+    with pytest.raises(subprocess.TimeoutExpired):
+        writer.wait(0.5)
