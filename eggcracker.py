@@ -5,8 +5,8 @@ The commands, and how widely each one kills:
   preflight      kills nothing. The probe kills a parent and a child that it has started itself.
   kill --pid     kills a process, its descendants, and all in any session that one of them leads.
   kill --cgroup  kills all in and below a cgroup.
-  run            starts a command, and kills what is left of it at its exit, a deadline, a signal
-                 or its first network packet.
+  run            starts a command, by default as the sudo caller or else nobody. It kills what is
+                 left of it at its exit, a deadline, a signal or its first packet for the outside.
   scan           kills nothing. It lists the processes that have an AI model and a runtime for it.
   watch          is a daemon that picks its own targets. It kills each such process of the given
                  users that is not approved, its ancestors that have the same user and runtime,
@@ -15,28 +15,33 @@ The commands, and how widely each one kills:
   revoke         deletes an approval, and kills the runs that it covered.
 
 The supervisor, which is the process that you start, holds its target by pidfds and gathers it in
-one cgroup. It writes cgroup.kill until the kernel says "populated 0". Then the keeper must answer.
-That is a child which stands beside the target as a canary, and cleans up if the supervisor dies.
-An error is never taken to mean "gone". A success does not prove that no process left the target
-earlier, that no manager will restart it, or that remote or GPU work has ended.
+one cgroup. It writes cgroup.kill, and the kernel must say "populated 0" within five seconds. Then
+the keeper must answer. That is a child which stands beside the target as a canary, and which kills
+what is in our cgroup if the supervisor dies. Only the kernel's "no such" errors mean "gone".
+A success does not prove that no process left the target earlier, that no manager will restart it,
+that remote or GPU work has ended, or that a job asked nothing of a server through a Unix socket.
 
 Each part uses only those above it, so you can stop reading at a banner. Every signal, move and
 cgroup.kill is in parts 1 and 2. This is all that root does, with the number of the part:
-  reads     1: /proc, cgroups, /run, accounts, this file and its .git. 3: /etc/hosts, a command's
-            #! line, and a job's network packets. 4-6: approvals, and the files of workloads.
-  makes     1: a cgroup, eggcracker-RANDOM.scope, which it removes again. 2: the --journal file,
-            and for --tasks a second cgroup in v1. 3: a job's namespaces, with their host name,
-            addresses, routes, ping sysctl and TUN device. 5: approvals, which `revoke` deletes.
-  moves     1: its own children, and 2: the target, into those cgroups.
+  reads     1: /proc, cgroups, /run, accounts, this file, its pyproject.toml and .git. 3: a job's
+            #! line and network packets, and /etc/hosts. 4-6: approvals, and workloads' files.
+  makes     1: a cgroup, eggcracker-RANDOM.scope. 2: the --journal file, and for --tasks a second
+            cgroup in v1. 3: a job's namespaces, with their host name, addresses, routes, ping
+            sysctl and TUN device. 5: approvals, and their folder.
+  removes   1: those cgroups, and 2: those of a run whose keeper it kills. 5: an approval.
+  moves     1: its own children, and 2: the target, into those cgroups. It moves out again 1: the
+            keeper, and 2: a process that got a target's pid just as that was moved.
   writes    1: cgroup.kill, there or (2) in the target's cgroup. 2: cgroup.freeze. 3: pids.max and
             cgroup.subtree_control, and the answer to a job's reverse lookup of its own address.
             2 and 5: trusted.eggcracker attributes on its own cgroups. 7: systemd's notify socket.
-  changes   2: its own priority and descriptor limit. 3: the mode and owner of a job's pipes and
-            terminal, which it puts back, as it does their settings. 8: the size of a full pipe.
-  opens     3: /dev/tty or sudo's standard input, for a job. 5: an approval, to lock it.
+  changes   2: its own priority and descriptor limit. 3: the mode, owner and settings of a job's
+            pipes and terminal, which it puts back unless it gets SIGKILL. 8: a full pipe's size.
+  opens     1: an empty fanotify group, in preflight. 3: /dev/tty or sudo's standard input, for a
+            job. 5: an approval, to lock it. 8: its own terminal again.
   watches   6: the opens on every filesystem, by fanotify marks. For that, btrfs is mounted once
             more for a moment, attached to nothing.
-  executes  1: busctl, under systemd. 3: the job, with no capabilities. 8: as pip's command, Python.
+  executes  1: busctl, to have systemd make that cgroup, and end it after a run's deadline. 3: the
+            job, with its user's groups and no capabilities. 8: as pip's command, Python.
   signals   1: its own children. 2: the target, and itself after a Ctrl-C.
 """
 
@@ -99,7 +104,7 @@ def _kill(
     held: Collection["_Process"],
     began: Optional[float] = None,
     ended_by_itself: bool = False,
-    list_escaped: Callable[[], set[int]] = set,
+    list_escaped: Callable[[], set[int]] = lambda: set(),
 ) -> None:
     """Count, stop, kill and judge a cgroup and the held processes. Every kill ends here.
     A capture gives the time at which it `began`. A run says whether its command has ended and left
@@ -126,7 +131,8 @@ def _kill(
         _wait_until(lambda: all(process.is_dead() for process in held))
     left = cgroup.members()
     survivors = left.pids | {process.pid for process in held if not process.is_dead()}
-    survivors = survivors or list_escaped()
+    if not survivors:  # This search can take seconds, and any survivor fails the proof already.
+        survivors = list_escaped()
     if survivors:
         attempt.note(pids=sorted(survivors)[:_MAX_PIDS])
     proof = _Proof(
@@ -216,7 +222,7 @@ class _Failure(Exception):
 
 
 class Refused(_Failure):
-    """No process of the target was signalled or moved."""
+    """No process of the target was signalled or moved, and no command was started."""
 
 
 class Unproven(_Failure):
@@ -276,7 +282,7 @@ class _Attempt:
         self.result = _UNPROVEN
 
     def note_members(self, members: "_Members") -> None:
-        """Note the size of a target, and whether it has at any time had a way out of its cgroup."""
+        """Note the size of a target, and whether this or an earlier look has shown it a way out."""
         try:
             reason = self.shared_authority or _find_shared_authority(members.threads, self.cgroups)
         except OSError:
@@ -537,8 +543,7 @@ class _Process:
         self.fd = _close_later(cleanup, _libc("syscall", _SYS_PIDFD_OPEN, pid, 0))
 
     def signal(self, number: int) -> bool:
-        """Send a signal, and say whether the process is still unreaped. Once it has been reaped,
-        its pid may go to another. Signal 0 only asks that question."""
+        """Send a signal, and say whether the process was still there, if only as a zombie."""
         try:
             _libc("syscall", _SYS_PIDFD_SEND_SIGNAL, self.fd, number, None, 0)
         except ProcessLookupError:
@@ -548,6 +553,10 @@ class _Process:
             if not _is_root():
                 raise
         return True
+
+    def owns_pid(self) -> bool:
+        """Until it is reaped, its pid cannot go to another. Signal 0 asks, and sends nothing."""
+        return self.signal(0)
 
     def exited(self) -> bool:
         return bool(_readable([self.fd]))
@@ -702,7 +711,7 @@ def _read_ids(folders: Iterable[str], file: str) -> set[int]:
     return found
 
 
-def _walk_cgroups(top: str, wanted: Callable[[str], bool] = bool) -> Iterator[str]:
+def _walk_cgroups(top: str, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[str]:
     """A cgroup and those below it, shallowest first. A path longer than PATH_MAX is an error."""
     folders = [top]
     for folder in filter(wanted, folders):
@@ -785,7 +794,7 @@ class _Keeper:
         if self.host.bus:
             _start_scope(self.host, self.unit, pids, max_usec)
         owned = _locate_owned(self.host, self.process.pid, self.unit)
-        self.attempt.cleanup.callback(self.verify_cleanup, owned)
+        self.attempt.cleanup.callback(self.finish_cleanup, owned)
         if not self.host.bus:
             os.mkdir(owned.directory, 0o755)
         for leaf, members in (("keeper", pids[:1]), ("target", pids[1:])):
@@ -795,12 +804,12 @@ class _Keeper:
         self.attempt.cgroups.append(f"{owned.directory}/target")
         return _Cgroup(self.attempt.cleanup, f"{owned.directory}/target")
 
-    def verify_cleanup(self, owned: _OwnedCgroup) -> None:
+    def finish_cleanup(self, owned: _OwnedCgroup) -> None:
         """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
         self.channel.shutdown(socket.SHUT_WR)
         _readable([self.process.fd], 1)
         self.process.signal(signal.SIGKILL)
-        _require_removed(owned)
+        _remove_owned(owned)
 
 
 def _start_scope(host: _Host, unit: str, pids: list[int], max_usec: int) -> None:
@@ -831,7 +840,8 @@ def _start_scope(host: _Host, unit: str, pids: list[int], max_usec: int) -> None
 def _locate_owned(host: _Host, keeper: int, unit: str) -> _OwnedCgroup:
     """An owned cgroup is where systemd has put its keeper, or else below the keeper's cgroup."""
     above = _cgroup_of(keeper).removesuffix(f"/{unit}/keeper").removesuffix(f"/{unit}")
-    return _OwnedCgroup(f"{host.mount}{above}/{unit}", above.endswith(".slice") and _has_systemd())
+    is_scope = above.endswith(".slice") and _has_systemd()
+    return _OwnedCgroup(f"{host.mount}{above}/{unit}", is_scope)
 
 
 def _remove_cgroup(directory: str) -> bool:
@@ -842,7 +852,8 @@ def _remove_cgroup(directory: str) -> bool:
     return _is_gone(directory)
 
 
-def _require_removed(owned: _OwnedCgroup) -> None:
+def _remove_owned(owned: _OwnedCgroup) -> None:
+    """Remove it, or wait for systemd to. Raise Unproven unless it is then seen to be gone."""
     is_removed = _is_gone if owned.is_scope else _remove_cgroup
     if not _wait_until(lambda: is_removed(owned.directory)):
         raise Unproven(f"{owned.directory} is left; empty and rmdir it", "cleanup_failed")
@@ -1043,6 +1054,7 @@ _STDIN, _STDOUT, _STDERR = range(3)
 _PREFLIGHT = "--preflight-only"
 _PROBE = "--i-understand-this-kills-a-test-tree"
 _RECEIPT_LOST = "eggcracker: the receipt could not be written; see to the output"
+# Part 8 adds the results of the other commands.
 _EXIT_STATUS = dict(PREFLIGHT_PASSED=0, TERMINATED=0, UNPROVEN=1, PREFLIGHT_BLOCKED=3, REFUSED=3)
 
 
@@ -1104,10 +1116,10 @@ def _prove_main(words: list[str]) -> None:
     # Beside the flag there may be nothing, --operator=USER, or --operator USER, which the join
     # turns into the former. USER may not look like an option.
     others = "=".join(word for word in words if word != _PREFLIGHT)
-    operator = re.fullmatch(r"(?:--operator=(?!--|-h$)([^=]+))?", others)
-    if operator and words.count(_PREFLIGHT) == 1:
+    valid = re.fullmatch(r"(?:--operator=(?!--|-h$)([^=]+))?", others)
+    if valid and words.count(_PREFLIGHT) == 1:
         _block_signals()
-        os._exit(_report(lambda: preflight(operator[1])))  # No output is buffered.
+        os._exit(_report(lambda: preflight(operator=valid[1])))  # No output is buffered.
     if words == [_PROBE]:
         _block_signals()
         os._exit(_report(probe))
@@ -1155,8 +1167,8 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
         target.add_cgroup(directory)
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
-        is_unit = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
-        _kill_or_list(target, dry_run, journal, in_place=not is_unit)
+        is_under_systemd = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
+        _kill_or_list(target, dry_run, journal, in_place=not is_under_systemd)
     return attempt.receipt()
 
 
@@ -1178,7 +1190,7 @@ def _kill_or_list(
         attempt.note(pids=sorted(members.pids)[:_MAX_PIDS])
         attempt.result = _DRY_RUN
         return
-    attempt.cleanup.callback(_require_runs_removed, target)
+    attempt.cleanup.callback(_remove_nested_runs, target)
     try:
         _kill_target(target, journal, in_place)
     except BaseException:
@@ -1196,11 +1208,11 @@ def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None
     except OSError as error:
         if error.errno not in (errno.EAGAIN, errno.ENOMEM):
             raise
-        # The target may have used up a limit that we share, so it must die all the same.
+        # The target may have used up a limit that we share, and it must die all the same. So we
+        # commit to the kill and then fail, which has _kill_all_after_failure send the SIGKILL.
         journal.phase("armed")
-        _begin_to_act(target)
+        _hold_and_commit(target)
         reason = "with no room to fork a keeper, it was killed without proof; look for the rest"
-        # Having begun to act, we fail, and so _kill_all_after_failure sends the SIGKILL.
         raise Unproven(reason, "canary_lost") from error
     journal.phase("armed")
     if owned:
@@ -1216,7 +1228,8 @@ def _kill_in_place(target: "_Target", keeper: _Keeper) -> None:
     target.attempt.begin_acting()
     members = cgroup.members()
     # cgroup.kill can miss a process whose main thread has exited, so those are held by pidfd too.
-    target.add_members(members.pids - members.threads, partial(_contains, target.host, cgroup))
+    without_main_thread = members.pids - members.threads
+    target.add_members(without_main_thread, partial(_contains, target.host, cgroup))
     _kill(target.attempt, keeper, cgroup, target.held.values())
 
 
@@ -1226,7 +1239,7 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     # A process freezes as it arrives. Its parent is not told of that, as it would be of SIGSTOP.
     _write(f"{owned.path}/cgroup.freeze", 1)
     procs_fd = _open(attempt.cleanup, f"{owned.path}/cgroup.procs", os.O_WRONLY)
-    _begin_to_act(target)
+    _hold_and_commit(target)
     began = monotonic()
     moved: set[_Process] = set()
 
@@ -1241,7 +1254,8 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
             if process not in moved:
                 _move_checked(process, procs_fd, owned, keeper)
                 moved.add(process)
-        return not target.survey() and all(map(_is_empty_or_removed, target.cgroups))
+        newcomers = target.survey()
+        return not newcomers and all(map(_is_empty_or_removed, target.cgroups))
 
     # The first round is not timed, since a tree can be huge.
     if not (move_and_survey() or _wait_until(move_and_survey)):
@@ -1249,7 +1263,7 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     _kill(attempt, keeper, owned, target.held.values(), began)
 
 
-def _begin_to_act(target: "_Target") -> None:
+def _hold_and_commit(target: "_Target") -> None:
     """Hold the whole target first, so that what cannot be held is refused untouched. Root skips
     that for a cgroup, which it can kill whole even if a listing fails."""
     if target.is_tree or not _is_root():
@@ -1279,21 +1293,21 @@ def _kill_all_after_failure(target: "_Target") -> None:
         target.attempt.note_target_pids(target.held)
 
 
-def _require_runs_removed(target: "_Target") -> None:
+def _remove_nested_runs(target: "_Target") -> None:
     """A run whose keeper we have killed has no one else to remove its cgroups."""
     if target.attempt.has_acted:
         for owned in target.nested_runs:
-            _require_removed(owned)
+            _remove_owned(owned)
 
 
 def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Keeper) -> None:
     """The kernel moves a process by its bare pid. So we check by its pidfd, before the move and
     after it, that the pid is still its own."""
     with suppress(ProcessLookupError):
-        if not process.signal(0):
+        if not process.owns_pid():
             return
         os.write(procs_fd, b"%d" % process.pid)
-        if not process.signal(0) and _contains(keeper.host, owned, process.pid):
+        if not process.owns_pid() and _contains(keeper.host, owned, process.pid):
             # The pid was reused, so we have moved an unrelated process. Kill the keeper, or it
             # would kill that process as it cleans up. Then move the process to its parent's cgroup.
             keeper.process.signal(signal.SIGKILL)
@@ -1316,8 +1330,7 @@ _CAPTURE_LOCK = threading.Lock()
 
 
 class _Target:
-    """Finds and holds all that belongs to what was named. It moves nothing, and sends only signal
-    0, which asks whether a process is still there."""
+    """Finds and holds all that belongs to what was named. It moves and kills nothing."""
 
     def __init__(self, attempt: _Attempt, host: _Host, takes_sessions: bool = False) -> None:
         self.attempt = attempt
@@ -1372,13 +1385,13 @@ class _Target:
 
     def is_member(self, pid: int) -> bool:
         """Until it is reaped a member keeps its pid, so no other process or session has that id."""
-        return pid in self.held and self.held[pid].signal(0)
+        return pid in self.held and self.held[pid].owns_pid()
 
     def add_members(self, pids: Iterable[int], belongs: _PidTest) -> list[int]:
-        """Hold those of these processes that belong, and return all the pids that were not yet
-        members. Nothing else adds a member."""
-        new = [pid for pid in pids if not self.is_member(pid)]
-        for pid in new:
+        """Hold those of these processes that belong. Return each pid that was not held before,
+        whether or not it is now. Nothing else adds a member."""
+        not_held_before = [pid for pid in pids if not self.is_member(pid)]
+        for pid in not_held_before:
             process = _hold_if(self.attempt.cleanup, pid, belongs)
             if process is None:
                 continue
@@ -1387,10 +1400,10 @@ class _Target:
                 raise Refused(reason, "contains_self")
             self.held[pid] = process
             with suppress(ProcessLookupError):
-                self.include_origin(pid)
-        return new
+                self.check_origin_and_add_its_run(pid)
+        return not_held_before
 
-    def include_origin(self, pid: int) -> None:
+    def check_origin_and_add_its_run(self, pid: int) -> None:
         """Look at the cgroup that a member is in, and refuse if we cannot move it from there. If
         the member is the keeper of a run, that whole run is added to the target."""
         origin = _cgroup_folder(self.host.mount, pid)
@@ -1415,13 +1428,13 @@ class _Target:
         return new
 
     def survey_tree(self) -> list[int]:
-        now = _ticks_since_boot()
+        survey_began = _ticks_since_boot()
         sessions = cache(_sessions)  # This reads all of /proc, which few trees need.
 
         def is_listed_child(pid: int) -> bool:
             """If it began before the listing, the pid was not reused, whoever its parent is now."""
             entry = _stat(pid)
-            return entry.started < now or self.is_member(entry.parent)
+            return entry.started < survey_began or self.is_member(entry.parent)
 
         def is_in_members_session(pid: int) -> bool:
             """A session is only ever inherited, so all in it descend from its leader."""
@@ -1431,7 +1444,7 @@ class _Target:
         queue, new = list(reversed(self.held.values())), []
         for member in queue:
             children = _children(member.pid)
-            if not member.signal(0):  # It was reaped, so that list may have been another's.
+            if not member.owns_pid():  # It was reaped, so that list may have been another's.
                 continue
             found = self.add_members(children, is_listed_child)
             with suppress(ProcessLookupError):
@@ -1494,7 +1507,7 @@ def _hold_if(cleanup: ExitStack, pid: int, belongs: _PidTest) -> Optional[_Proce
     that order is the process that we hold sure to be the one that was tested."""
     with suppress(ProcessLookupError):
         process = _ForeignProcess(cleanup, pid)
-        if belongs(pid) and process.signal(0):
+        if belongs(pid) and process.owns_pid():
             return process
     return None
 
@@ -1705,7 +1718,7 @@ def _signal_cgroup(host: _Host, cgroup: _Cgroup, number: int) -> None:
 
 
 def _make_v1_pids_cgroup(cleanup: ExitStack, v1_cgroup: _OwnedCgroup, child: _Process) -> None:
-    cleanup.callback(_require_removed, v1_cgroup)
+    cleanup.callback(_remove_owned, v1_cgroup)
     os.mkdir(v1_cgroup.directory, 0o755)
     # If the run is refused, the child must die before its cgroup can be removed.
     cleanup.callback(child.signal, signal.SIGKILL)
@@ -1722,7 +1735,7 @@ def _raise_sigint() -> None:
 # ==== 3 Run: confining a command, keeping it offline, and supervising it ==========================
 #
 # A run has three processes. The supervisor forks the keeper, and the keeper forks the command's
-# process. That child gives up its privileges and then waits. The supervisor moves it to the run's
+# process. That child gives up its capabilities and then waits. The supervisor moves it to the run's
 # cgroup, checks it from outside, and only then releases it to execute the command.
 
 import fcntl
@@ -1843,7 +1856,7 @@ class _Ending(NamedTuple):
 _FINISHED = _Ending("exit", 0)
 _DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
 _CANCELLED = _Ending("operator", _SIGKILL_STATUS, signal.SIGTERM)
-# Another eggcracker has moved the command out of our cgroup, and has killed it there.
+# The command got SIGKILL in another cgroup. We take that for another eggcracker, which moves first.
 _MOVED_OUT = _Ending("operator", _SIGKILL_STATUS)
 _USED_NETWORK = _Ending("network", _SIGKILL_STATUS)
 _KEEPER_LOST = _Ending(None, 125)  # The kill will then find that the canary does not answer.
@@ -1874,12 +1887,12 @@ class _Run:
         self.attempt = attempt
         self.limits = limits
         # The waiting child uses this channel, and later the keeper tells on it how the child ended.
-        self.channel, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        cleanup.enter_context(self.channel).settimeout(_STEP_SECONDS)
+        self.run_channel, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        cleanup.enter_context(self.run_channel).settimeout(_STEP_SECONDS)
         with child_end:
             main = partial(_run_keeper_main, launch, streams, child_end)
             self.keeper = _Keeper(attempt, host, main, child_end.fileno(), *streams.values())
-        self.child = _ForeignProcess(cleanup, _receive_json(self.channel))
+        self.child = _ForeignProcess(cleanup, _receive_json(self.run_channel))
         max_usec = _UNLIMITED
         if limits.timeout:  # systemd is to end the scope if we and the keeper both die.
             max_usec = int((limits.timeout + (limits.grace or 0) + 3) * 10**6)
@@ -1891,10 +1904,12 @@ class _Run:
                 _make_v1_pids_cgroup(cleanup, v1_cgroup, self.child)
                 self.pids_cgroup = v1_cgroup.directory
             _limit_tasks(self.pids_cgroup, limits.tasks)
-        self.channel.send(b"moved")
+        self.run_channel.send(b"moved")
         self.verify(launch.account.pw_uid)
-        self.tun = None if launch.allow or launch.block else _receive_tun(cleanup, self.channel)
-        attempt.note(target_processes=None, placement="scope" if host.bus else "nested")
+        has_tun = not (launch.allow_network or launch.block_network)
+        self.tun = _receive_tun(cleanup, self.run_channel) if has_tun else None
+        attempt.note(placement="scope" if host.bus else "nested")
+        attempt.note(target_processes=None)  # The receipt is to count them at the kill, not now.
         self.interrupts = _signalfd(cleanup, _INTERRUPTS)
         # When one of these descriptors turns readable, it gives its ending and is taken out.
         self.endings_by_fd = {self.keeper.process.fd: _KEEPER_LOST}
@@ -1902,8 +1917,8 @@ class _Run:
         self.ending = _KEEPER_LOST  # This stands until another ending has been seen.
 
     def verify(self, uid: int) -> None:
-        """Check from outside that the waiting child has no privileges, and is in its cgroup."""
-        is_ready = _receive_json(self.channel) == "ready"
+        """Check from outside that the waiting child has its uid and cgroup, and no capability."""
+        is_ready = _receive_json(self.run_channel) == "ready"
         pid = self.child.pid
         field = partial(_status_field, pid)
         has_uid = set(field("Uid").split()) == {str(uid)}
@@ -1917,10 +1932,12 @@ class _Run:
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
         """Release the command unless it is cancelled already, and see it through to the kill."""
+        is_cancelled = False
         if cancel is not None:
-            cancel = _duplicate(self.attempt.cleanup, cancel)
-            self.endings_by_fd[cancel] = _CANCELLED
-        if cancel in _readable(self.endings_by_fd):
+            cancel_fd = _duplicate(self.attempt.cleanup, cancel)
+            self.endings_by_fd[cancel_fd] = _CANCELLED
+            is_cancelled = bool(_readable([cancel_fd]))
+        if is_cancelled:
             self.end_as(_CANCELLED)
             self.kill()
         else:
@@ -1928,7 +1945,7 @@ class _Run:
                 _require_pids_room(self.pids_cgroup, self.limits.tasks)
             journal.phase("released")
             _refuse_if_interrupted()
-            self.release()
+            self.release_wait_and_kill()
         # A packet may have been sent between our last look and the kill.
         if self.ending is not _USED_NETWORK and self.used_network():
             self.end_as(_USED_NETWORK)
@@ -1937,12 +1954,12 @@ class _Run:
             self.attempt.note(tasks_limit_hit=denials != "0")
         self.attempt.note(exit_status=self.ending.status)
 
-    def release(self) -> None:
+    def release_wait_and_kill(self) -> None:
         """Let the child execute the command. The kill follows, unless the command never ran."""
         timer = _timerfd(self.attempt.cleanup, self.limits.timeout or 0)
         self.endings_by_fd[timer] = _DEADLINE
         try:
-            self.channel.send(b"go")
+            self.run_channel.send(b"go")
             is_empty = self.await_ending(timer)
         except _ExecFailed:
             raise
@@ -1959,9 +1976,8 @@ class _Run:
             self.keeper,
             self.cgroup,
             [self.child],
-            None,
-            ended_by_itself,
-            self.list_escaped,
+            ended_by_itself=ended_by_itself,
+            list_escaped=self.list_escaped,
         )
 
     def list_escaped(self) -> set[int]:
@@ -1975,20 +1991,23 @@ class _Run:
         """Wait for the command, then for what it has left running, and then through the grace.
         Say whether the cgroup is empty after that."""
         grace = self.limits.grace
-        first = last = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _MAX_SECONDS)
-        self.end_as(first)
-        if first is _FINISHED:
-            last = self.await_leftovers(_LEFTOVER_SECONDS if grace is None else grace)
+        first_wait = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _MAX_SECONDS)
+        self.end_as(first_wait)  # The later steps may replace this ending, which the receipt gives.
+        last_wait = first_wait
+        if first_wait is _FINISHED:
+            last_wait = self.await_leftovers(_LEFTOVER_SECONDS if grace is None else grace)
         if grace and self.ending.grace_signal:
             self.endings_by_fd.pop(timer, None)  # The deadline does not cut a grace short.
-            last = self.await_grace(self.ending.grace_signal, grace)
-        if grace and first not in (_USED_NETWORK, _KEEPER_LOST) and self.ending is not _MOVED_OUT:
-            self.attempt.note(ended_within_grace=last is _FINISHED)
-        return last is _FINISHED
+            last_wait = self.await_grace(self.ending.grace_signal, grace)
+        is_empty = last_wait is _FINISHED
+        got_no_grace = first_wait in (_USED_NETWORK, _KEEPER_LOST) or self.ending is _MOVED_OUT
+        if grace and not got_no_grace:
+            self.attempt.note(ended_within_grace=is_empty)
+        return is_empty
 
     def await_leftovers(self, seconds: float) -> _Ending:
         """The command has exited. Get its status, and give the rest of its tree time to end."""
-        status, last_cgroup = _receive_json(self.channel, _ExecFailed)
+        status, last_cgroup = _receive_json(self.run_channel, _ExecFailed)
         _wait_until(self.cgroup.is_empty, 0.002)  # The cgroup can lag behind the pidfd.
         last = self.await_empty(seconds)
         if last not in (_FINISHED, _DEADLINE):  # If time merely runs out, the status stands.
@@ -2013,8 +2032,8 @@ class _Run:
         return self.wait(self.cgroup.is_empty, {self.cgroup.events_fd: select.POLLPRI}, seconds)
 
     def wait(self, is_over: Callable[[], bool], wake: Mapping[int, int], seconds: float) -> _Ending:
-        """Sleep until `is_over`, or until there is a reason to kill. `wake` has the descriptor and
-        the poll event that tell us to ask `is_over` again."""
+        """Sleep until `is_over` gives _FINISHED, these seconds give _DEADLINE, or there is another
+        reason to kill. `wake` has the descriptor and poll event on which to ask `is_over` again."""
         fds = filter(None, [self.interrupts, self.tun, *self.endings_by_fd])
         events = {**dict.fromkeys(fds, select.POLLIN), **wake}
         deadline = monotonic() + seconds
@@ -2027,8 +2046,9 @@ class _Run:
                 return _Ending("signal", 128 + numbers[0], numbers[0])
             if was_over:
                 return _FINISHED
-            for fd in _readable(self.endings_by_fd):
-                return self.endings_by_fd.pop(fd)
+            ready = _readable(self.endings_by_fd)
+            if ready:
+                return self.endings_by_fd.pop(ready.pop())
             left = deadline - monotonic()
             if left <= 0:
                 return _DEADLINE
@@ -2049,8 +2069,9 @@ def _living_children(pid: int) -> set[int]:
     """The children of a subreaper, except those that were zombies both before and after a listing.
     One that dies during a listing may hand over children of its own, and one that is reaped during
     it can make the kernel skip the next, so both count as living."""
-    zombies = set(filter(_is_zombie, _children(pid)))
-    return {child for child in _children(pid) if not (child in zombies and _is_zombie(child))}
+    zombies_before = set(filter(_is_zombie, _children(pid)))
+    children = set(_children(pid))
+    return children - {child for child in children & zombies_before if _is_zombie(child)}
 
 
 def _is_zombie(pid: int) -> bool:
@@ -2105,13 +2126,13 @@ def _run_keeper_main(
     command = _fork(partial(_confine_and_execute, launch, streams), run_channel)
     for fd in streams.values():
         os.close(fd)
-    # The supervisor says nothing until after the kill, so until then there is only reaping to do.
+    # Nothing comes on the keeper's own channel until after the kill, so until then we only reap.
     reap = partial(_reap_until, [channel.fileno(), supervisor], host, command, run_channel)
     with suppress(OSError):
         reap()
     _keeper_main(host, unit, supervisor, channel)
     for v1_cgroup in _v1_pids_cgroups(os.getpid(), unit):
-        _require_removed(v1_cgroup)
+        _remove_owned(v1_cgroup)
     reap()  # Reap the killed too, since a container may have no init to do it.
 
 
@@ -2141,12 +2162,12 @@ _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 def _confine_and_execute(
     launch: "_Launch", streams: Mapping[int, int], run_channel: socket.socket
 ) -> None:
-    """Give up every privilege, and execute the command only once the supervisor says "go". This
-    never returns."""
+    """Become the job's user, give up every capability, and execute the command only once the
+    supervisor says "go". This never returns."""
     run_channel.settimeout(60)
     _send_json(run_channel, os.getpid())
     try:
-        tun = None if launch.allow else _enter_offline_network(launch)
+        tun = None if launch.allow_network else _enter_offline_network(launch)
         if _is_root():
             _set_user(launch.account.pw_uid, launch.groups)
         _drop_capabilities()
@@ -2229,8 +2250,8 @@ class _Launch(NamedTuple):
     account: pwd.struct_passwd
     groups: list[int]
     env: dict[str, str]
-    allow: bool  # The command keeps the caller's network.
-    block: bool  # It gets loopback alone, and its packets do not end it.
+    allow_network: bool  # The command keeps the caller's network.
+    block_network: bool  # It gets loopback alone, and its packets do not end it.
     cwd: str
 
 
@@ -2398,8 +2419,8 @@ def _prepare_streams(cleanup: ExitStack, given: Iterable[_Stream], uid: int) -> 
     command change about them."""
     streams: dict[int, int] = {}
     for number, stream in enumerate(given):
-        # A stream of ours that is closed, or close-on-exec, is closed for the command too.
-        if stream is None and _LIBC.fcntl(number, fcntl.F_GETFD):
+        is_closed_or_cloexec = _LIBC.fcntl(number, fcntl.F_GETFD) != 0
+        if stream is None and is_closed_or_cloexec:  # It is then closed for the command too.
             continue
         if stream == _DEVNULL:
             stream = _open(cleanup, os.devnull, os.O_RDWR)
@@ -2432,15 +2453,17 @@ def _in_background(fd: int) -> bool:
 
 def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
     """What the command gets in place of our terminal while we are in the background. Job control
-    does not reach its session, so it must get a stream that cannot read the keyboard."""
-    leader = os.getsid(0)
+    does not reach its session, so it must get a stream that cannot read the keyboard.
+
+    The exception is a pipeline under sudo, where we only seem to be in the background. There the
+    sudo on the user's terminal has a child, its monitor, which leads our session on a new terminal.
+    It would bring us forward if we read that, but it cannot see the command read."""
+    monitor = os.getsid(0)
     with suppress(OSError):
-        # In a pipeline under sudo we only seem to be in the background. sudo has given us a new
-        # terminal, and would bring us forward if we read it, but it cannot see the command read.
-        if os.tcgetpgrp(fd) == leader and _read_proc(leader, "comm").startswith("sudo"):
+        if os.tcgetpgrp(fd) == monitor and _read_proc(monitor, "comm").startswith("sudo"):
             if number != _STDIN:
                 return fd
-            sudo = _parent(leader)
+            sudo = _parent(monitor)
             # If sudo is in the foreground of the real terminal, its standard input is the keyboard.
             if _stat(sudo).group == _stat(sudo).foreground:
                 return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
@@ -2458,7 +2481,7 @@ def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
     if name.startswith("pipe:"):
         os.fchmod(fd, 0o666)
         cleanup.callback(os.fchmod, fd, before.st_mode)
-    elif re.fullmatch(r"/dev/pts/\d+", name) and uid == _sudo_uid() != 0:
+    elif re.fullmatch(r"/dev/pts/\d+", name) and uid != 0 and uid == _sudo_uid():
         os.fchown(fd, uid, -1)
         cleanup.callback(os.fchmod, fd, before.st_mode)
         cleanup.callback(os.fchown, fd, before.st_uid, before.st_gid)
@@ -2518,8 +2541,8 @@ def _enter_offline_network(launch: _Launch) -> Optional[int]:
     with suppress(OSError):  # In a container, /proc/sys may be read-only.
         gid = launch.groups[0] if _is_root() else os.getegid()
         _write("/proc/sys/net/ipv4/ping_group_range", f"{gid} {gid}")
-    tun = None if launch.block else _make_tun()
-    device = "lo" if launch.block else _TUN_NAME
+    tun = None if launch.block_network else _make_tun()
+    device = "lo" if launch.block_network else _TUN_NAME
     # With 127.0.0.1 as its only address, glibc's AI_ADDRCONFIG would not even find localhost.
     addresses = {socket.AF_INET: "192.0.0.8"}
     disabled = f"/proc/sys/net/ipv6/conf/{device}/disable_ipv6"
@@ -2527,7 +2550,7 @@ def _enter_offline_network(launch: _Launch) -> Optional[int]:
         addresses[socket.AF_INET6] = "fd65:6767::1"
     for family, address in addresses.items():
         _add_address(device, family, address)
-        if not launch.block:
+        if not launch.block_network:
             _add_default_route(device, family)
     return tun
 
@@ -2608,9 +2631,10 @@ def _receive_tun(cleanup: ExitStack, run_channel: socket.socket) -> int:
     """Receive the TUN device's descriptor from the child. socket.recv_fds ignores its flags, so
     with that call a host program's children would inherit the descriptor."""
     _, rights, _, _ = run_channel.recvmsg(16, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
-    for _, _, data in rights:
-        return _close_later(cleanup, *struct.unpack("i", data))
-    raise Refused("the boundary's descriptor did not arrive; check ulimit -n", "admission")
+    if not rights:
+        raise Refused("the boundary's descriptor did not arrive; check ulimit -n", "admission")
+    _, _, data = rights[0]
+    return _close_later(cleanup, *struct.unpack("i", data))
 
 
 class _Packet(NamedTuple):
@@ -2654,7 +2678,7 @@ def _is_sent_by_kernel(packet: _Packet) -> bool:
 
 def _answer_no_such_name(query: _Packet) -> bytes:
     """Turn a DNS query into its answer. To swap the addresses and the ports changes no checksum, so
-    the UDP checksum needs to be corrected only for the new flags."""
+    the UDP checksum needs to be corrected only for the new flags, none of which a query has."""
     header, payload, _, source, destination = query
     client, server, length, checksum, number, flags = _UDP_AND_DNS.unpack_from(payload)
     checksum = (checksum - _DNS_NO_SUCH_NAME) % 0xFFFF or 0xFFFF
@@ -3205,7 +3229,7 @@ def _make_binding(launch: _Launch, models: Iterable[str]) -> _Json:
         "uid": uid,
         "arguments": launch.argv,
         "env": launch.env,
-        "allow_network": launch.allow,
+        "allow_network": launch.allow_network,
         "executable": hash_files(programs),
         "files": hash_files(files),
         "models": digests,

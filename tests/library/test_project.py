@@ -62,7 +62,7 @@ def test_every_signal_move_and_kill_is_above_part_3():
         if callee == "_libc":
             return bool(re.search(r"(?i)kill|sigqueue|send_signal", first))
         sends = r"(os|_LIBC)\.\w*kill\w*|signal\.(raise_signal|pthread_kill|pidfd_send_signal)"
-        methods = r"(?!signal\.signal$).*\.(signal|send_signal|terminate)|_move|_signal"
+        methods = r"(?!signal\.signal$).*\.(signal|owns_pid|send_signal|terminate)|_move|_signal"
         return bool(re.fullmatch(f"{sends}|{methods}", callee)) or "kill_fd" in first.split(".")
 
     above, _, below = SOURCE.partition("# ==== 3")

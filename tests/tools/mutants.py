@@ -25,28 +25,28 @@ MUTANTS = {
         ("    if unread:\n        raise", "    if False:\n        raise"),
     ],
     3: [
-        ("if belongs(pid) and process.signal(0):", "if True:"),
-        ("if not process.signal(0) and _contains(keeper.host, owned, process.pid):", "if False:"),
+        ("if belongs(pid) and process.owns_pid():", "if True:"),
+        ("if not process.owns_pid() and _contains(keeper.host, owned, process.pid):", "if False:"),
     ],
     4: [
         ("if pid == 1 or _stat(pid).flags & _PF_KTHREAD:", "if False:"),
         ("if _contains(self.host, cgroup, os.getpid()):", "if False:"),
     ],
     5: [
-        ("return not target.survey() and all(", "return all("),
+        ("return not newcomers and all(", "return all("),
         ("if self.takes_sessions and os.getsid(member.pid) == member.pid:", "if False:"),
     ],
     6: [("            _kill_all_after_failure(target)", "            pass")],
     7: [("    if dry_run:\n", "    if False:\n")],
     8: [
         ('_write(f"{owned.directory}/target/cgroup.kill", 1)', "pass"),
-        ("survivors = survivors or list_escaped()", "pass"),
+        ("survivors = list_escaped()", "pass"),
     ],
     9: [
-        ("        self.verify(launch.account.pw_uid)", "        _receive_json(self.channel)"),
+        ("        self.verify(launch.account.pw_uid)", "        _receive_json(self.run_channel)"),
         ("    _prctl(_PR_SET_NO_NEW_PRIVS, 1)", "    pass"),
     ],
-    10: [("tun = None if launch.allow else _enter_offline_network(launch)", "tun = None")],
+    10: [("tun = None if launch.allow_network else _enter_offline_network(launch)", "tun = None")],
     11: [
         ("lambda _: _still_exists(match, self.uids)", "lambda _: True"),
         ('self.mappings("..x")', 'self.mappings("")'),
