@@ -16,7 +16,9 @@ HERE = Path("/srv/project")  # not in /tmp, which an example hides
 
 
 def examples(document):
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / document).read_text())
+    """The worked examples have tests of their own, in tests/library."""
+    text = (ROOT / document).read_text().partition("\n## Worked examples")[0]
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", text)
     return [line for block in blocks for line in block.splitlines() if "eggcracker" in line]
 
 
