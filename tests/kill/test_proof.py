@@ -105,6 +105,30 @@ def test_a_child_that_appears_after_its_parent_was_listed(lab):
     assert late[0].dead()
 
 
+def test_a_late_child_that_has_a_late_child_of_its_own(lab):
+    """Each generation forks at the last moment, just as the tool moves or stops it."""
+
+    def fork_now():
+        process.stdin.write(b"\n")
+        late.append(lab.hold(int(process.stdout.readline())))
+
+    def hook(call):
+        stops = call.name == "pidfd_send_signal" and call.args[1] == signal.SIGSTOP
+        return fork_now if len(late) < 2 and (moves(call) or stops) else None
+
+    late = []
+    process = lab.workload("""
+        ready()
+        for _ in range(2):
+            os.read(0, 1)
+            if os.fork():
+                break
+            print(os.getpid(), flush=True)
+        idle()""")
+    Intercepted(lab, hook, "kill", "--pid", process.pid).result().proven()
+    assert [each.dead() for each in late] == [True, True]
+
+
 def test_a_unit_that_keeps_gaining_processes(lab):
     def feed(call):
         if moves(call) and len(fed) < 50:
