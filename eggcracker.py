@@ -2465,7 +2465,8 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
                 return fd
             sudo = _parent(monitor)
             # If sudo is in the foreground of the real terminal, its standard input is the keyboard.
-            if _stat(sudo).group == _stat(sudo).foreground:
+            entry = _stat(sudo)
+            if entry.group == entry.foreground:
                 return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
     if number == _STDIN:
         return _open(cleanup, os.devnull)
@@ -2728,15 +2729,16 @@ _parsed: dict[tuple[object, str], object] = {}
 def _cached(parse: Callable[[int], _T], fd: int) -> _T:
     """Parse each content once, however often it is opened."""
     info = os.fstat(fd)
+    key = parse, _file_identity(info)
     with suppress(KeyError):
-        return cast(_T, _parsed[parse, _file_identity(info)])
+        return cast(_T, _parsed[key])
     # The clock of ctime is coarse, so a file that has just changed could change again unseen.
     is_settled = time.time() - info.st_ctime > 0.05
     answer = parse(fd)
     if len(_parsed) >= _REMEMBERED_FILES:
         _parsed.clear()
     if is_settled:
-        _parsed[parse, _file_identity(info)] = answer
+        _parsed[key] = answer
     return answer
 
 
@@ -4566,7 +4568,7 @@ def _main() -> int:
         words, argv = words[: words.index("--")], words[words.index("--") + 1 :]
     verb = next((word for word in words if word in _COMMANDS), None)
     if verb is None:
-        return _exit_with_usage(sys.argv[1:])
+        _exit_with_usage(sys.argv[1:])
     words.remove(verb)
     options = _parse_arguments(verb, words, argv)
     _block_signals()
@@ -4859,7 +4861,7 @@ _COMMANDS = {
 }
 
 
-def _exit_with_usage(words: list[str]) -> int:
+def _exit_with_usage(words: list[str]) -> NoReturn:
     """No command was named, and part 1 has not taken the words."""
     forms = [f"{_PREFLIGHT} [--operator USER]", _PROBE]
     forms += [f"{verb} {command.form}" for verb, command in _COMMANDS.items()]

@@ -1,11 +1,12 @@
 """The worked examples of SPEC.md, taken from its text."""
 
-import json
 import re
 import signal
 
 import pytest
-from lab import PRELUDE, PYTHON, ROOT, SCRIPT, TOOL, assert_proven, eventually
+from embedder import vendor
+from lab import PRELUDE, PYTHON, ROOT, TOOL, assert_proven, eventually
+from puppets import scan
 from watcher import Watcher
 
 EXAMPLES = (ROOT / "SPEC.md").read_text().partition("\n## Worked examples")[2]
@@ -14,7 +15,7 @@ EXAMPLES = (ROOT / "SPEC.md").read_text().partition("\n## Worked examples")[2]
 def runner(lab, script):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", EXAMPLES)
     (lab.dir / "runner.py").write_text(code)
-    (lab.dir / SCRIPT.name).write_text(SCRIPT.read_text().partition("# ==== 4")[0])
+    vendor(lab)
     return lab.launch("sh", "-c", script, tool=[PYTHON, "-B", "runner.py"])
 
 
@@ -74,6 +75,5 @@ def test_rolling_out_watch(lab):
     assert lab.result(step()).receipt["result"] == "REVOKED" and first.wait(30) == 137
     second = step()
     assert second.stdout.readline() == "ready\n" and next(steps, None) is None
-    scan = lab.tool("scan", "--user", lab.uid, "--state-dir", "state")
-    assert [match["approval"] for match in json.loads(scan.out)["matches"]] == ["chat-2"]
+    assert [match["approval"] for match in scan(lab).receipt["matches"]] == ["chat-2"]
     assert start_directly().wait(30) == -signal.SIGKILL and second.poll() is None

@@ -20,9 +20,14 @@ def run(argv, **options):
 """
 
 
+def vendor(lab):
+    """Copy the top half of the file into the lab's folder."""
+    (lab.dir / SCRIPT.name).write_text(SCRIPT.read_text().partition("# ==== 4")[0])
+
+
 def embedder(lab, code, *arguments):
     """The host's command. Its run() uses the lab's user, and returns a refusal's receipt too."""
-    (lab.dir / SCRIPT.name).write_text(SCRIPT.read_text().partition("# ==== 4")[0])
+    vendor(lab)
     return python(f"UID = {lab.uid}{OPENING}{textwrap.dedent(code)}", *arguments)
 
 
