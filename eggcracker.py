@@ -34,9 +34,9 @@ cgroup.kill is in parts 1 and 2. This is all that root does, with the number of 
   writes    1: cgroup.kill, there or (2) in the target's cgroup. 2: cgroup.freeze. 3: pids.max and
             cgroup.subtree_control, and the answer to a job's reverse lookup of its own address.
             2 and 5: trusted.eggcracker attributes on its own cgroups. 7: systemd's notify socket.
-  changes   2: its own priority and descriptor limit. 3: the mode, owner and settings of a job's
-            pipes and terminal, which it puts back unless it gets SIGKILL. 8: a full pipe's size.
-  opens     1: an empty fanotify group, in preflight. 3: /dev/tty or sudo's standard input, for a
+  changes   2: its own priority and descriptor limit. 3: the mode of a job's pipes, and the
+            owner and settings of its terminal, which it puts back. 8: a full pipe's size.
+  opens     1: an empty fanotify group, in preflight. 3: /dev/tty or sudo's terminal, for a
             job. 5: an approval, to lock it. 8: its own terminal again.
   watches   6: the opens on every filesystem, by fanotify marks. For that, btrfs is mounted once
             more for a moment, attached to nothing.
@@ -1518,7 +1518,8 @@ class _Stat(NamedTuple):
     state: str
     parent: int
     group: int
-    foreground: int  # This process group is in the foreground of its terminal.
+    terminal: int  # This is the device number of its controlling terminal.
+    foreground: int  # This process group is in the foreground of that terminal.
     flags: int
     started: int  # This is in clock ticks since boot.
     stack: int  # This is the address at which its stack begins.
@@ -1527,8 +1528,8 @@ class _Stat(NamedTuple):
 def _stat(pid: int) -> _Stat:
     # The process's name, in brackets, may hold any byte.
     after_name = _read_proc(pid, "stat").rpartition(") ")[2]
-    state, parent, group, _, _, foreground, flags, *rest = after_name.split()
-    return _Stat(state, *map(int, (parent, group, foreground, flags, rest[12], rest[18])))
+    state, parent, group, _, terminal, foreground, flags, *rest = after_name.split()
+    return _Stat(state, *map(int, (parent, group, terminal, foreground, flags, rest[12], rest[18])))
 
 
 def _ticks_since_boot(seconds_ago: float = 0) -> int:
@@ -2399,6 +2400,8 @@ def _require_nproc_room(tasks: int) -> None:
 
 _TO_STDOUT, _DEVNULL = -2, -3  # These are subprocess.STDOUT and subprocess.DEVNULL.
 _LOCAL_MODES = 3  # This is the index of c_lflag in what tcgetattr returns.
+# These bits of a mode let a file's group and all others open it in each direction.
+_MODE_TO_REOPEN = {os.O_RDONLY: 0o044, os.O_WRONLY: 0o022, os.O_RDWR: 0o066}
 
 
 def _require_open(**given: _Stream) -> None:
@@ -2415,8 +2418,8 @@ def _require_open(**given: _Stream) -> None:
 
 
 def _prepare_streams(cleanup: ExitStack, given: Iterable[_Stream], uid: int) -> dict[int, int]:
-    """The descriptors that are to be the command's 0 to 2. `cleanup` puts back what we or the
-    command change about them."""
+    """The descriptors that are to be the command's 0 to 2. `cleanup` puts back a terminal's
+    settings and owner, and makes a stream blocking again."""
     streams: dict[int, int] = {}
     for number, stream in enumerate(given):
         is_closed_or_cloexec = _LIBC.fcntl(number, fcntl.F_GETFD) != 0
@@ -2464,10 +2467,11 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
             if number != _STDIN:
                 return fd
             sudo = _parent(monitor)
-            # If sudo is in the foreground of the real terminal, its standard input is the keyboard.
-            entry = _stat(sudo)
-            if entry.group == entry.foreground:
-                return _open(cleanup, f"/proc/{sudo}/fd/0", os.O_RDONLY | os.O_NOCTTY)
+            # We take sudo's standard input only if it is the real terminal, and sudo is in the
+            # foreground there. A pipe or a file may be the script that root's shell is reading.
+            entry, keyboard = _stat(sudo), f"/proc/{sudo}/fd/0"
+            if os.stat(keyboard).st_rdev == entry.terminal and entry.group == entry.foreground:
+                return _open(cleanup, keyboard, os.O_RDONLY | os.O_NOCTTY)
     if number == _STDIN:
         return _open(cleanup, os.devnull)
     return _open(cleanup, "/dev/tty", os.O_WRONLY)
@@ -2475,14 +2479,17 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
 
 def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
     """A command that writes to /dev/stderr opens that file again, so its user needs the right to.
-    An anonymous pipe can be opened to all, since only those who hold it can reach it."""
+    It gets that right only in the direction that it has already. Otherwise it could open the other
+    end of a pipe, and add lines to a script that root's shell is reading."""
     name, before = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
-    if before.st_uid == uid or before.st_mode & stat.S_IWOTH:
+    direction = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    is_two_way_terminal = re.fullmatch(r"/dev/pts/\d+", name) and direction == os.O_RDWR
+    if before.st_uid == uid:
         return
     if name.startswith("pipe:"):
-        os.fchmod(fd, 0o666)
-        cleanup.callback(os.fchmod, fd, before.st_mode)
-    elif re.fullmatch(r"/dev/pts/\d+", name) and uid != 0 and uid == _sudo_uid():
+        # Only those who hold a pipe can reach it. The mode stays, since other runs may need it.
+        os.fchmod(fd, before.st_mode | _MODE_TO_REOPEN[direction])
+    elif is_two_way_terminal and uid != 0 and uid == _sudo_uid():  # An owner has both directions.
         os.fchown(fd, uid, -1)
         cleanup.callback(os.fchmod, fd, before.st_mode)
         cleanup.callback(os.fchown, fd, before.st_uid, before.st_gid)

@@ -1,7 +1,9 @@
 """The worked examples of SPEC.md, taken from its text."""
 
+import os
 import re
 import signal
+import subprocess
 
 import pytest
 from embedder import vendor
@@ -12,16 +14,28 @@ from watcher import Watcher
 EXAMPLES = (ROOT / "SPEC.md").read_text().partition("\n## Worked examples")[2]
 
 
-def runner(lab, script):
+def runner(lab, script, **options):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", EXAMPLES)
     (lab.dir / "runner.py").write_text(code)
     vendor(lab)
-    return lab.launch("sh", "-c", script, tool=[PYTHON, "-B", "runner.py"])
+    return lab.launch("sh", "-c", script, tool=[PYTHON, "-B", "runner.py"], **options)
 
 
 def test_the_job_runner_shows_both_streams_and_the_status(lab):
-    result = lab.result(runner(lab, "echo out; echo err >&2; exit 3"))
-    assert (result.status, result.out) == (0, "job: out\njob: err\nexit EXITED 3\n")
+    result = lab.result(runner(lab, "echo out; printf err >&2; exit 3"))
+    assert (result.status, result.out) == (3, "job: out\njob: err\nexit EXITED 3\n")
+
+
+def test_the_job_runner_gives_its_job_none_of_the_sudo_callers_files(lab):
+    os.chown(lab.dir, lab.uid, lab.uid)
+    process = runner(lab, "test -w .", env={"SUDO_UID": str(lab.uid)})
+    assert lab.result(process).out == "exit EXITED 1\n"
+
+
+def test_the_job_runner_does_not_hold_a_long_line(lab):
+    process = runner(lab, "head -c 200000000 /dev/zero", stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0 and usage.ru_maxrss < 150_000  # This is in KiB.
 
 
 def test_the_job_runner_shows_output_live_and_cancels_on_ctrl_c(lab):
@@ -29,7 +43,7 @@ def test_the_job_runner_shows_output_live_and_cancels_on_ctrl_c(lab):
     assert process.stdout.readline() == "job: begun\n"
     process.send_signal(signal.SIGINT)
     result = lab.result(process)
-    assert (result.status, result.out) == (0, "job: tidy\noperator TERMINATED 137\n")
+    assert (result.status, result.out) == (137, "job: tidy\noperator TERMINATED 137\n")
 
 
 @pytest.mark.usefixtures("files", "ends_its_runs")

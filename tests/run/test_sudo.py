@@ -63,14 +63,33 @@ def test_in_the_background_it_takes_no_keystrokes(lab, login, job):
     assert terminal.process.wait(30 * SLOW) == 0
 
 
-def test_pipes_are_lent_and_given_back(lab):
+@pytest.mark.needs("sudo")
+@pytest.mark.parametrize("feed", ["cat script | sudo bash", "sudo bash <script | cat"])
+def test_it_never_gets_roots_script_in_place_of_the_terminal(lab, login, feed):
+    job = [*lab.public_tool(), "run", "--quiet", "--", "readlink", "/proc/self/fd/0"]
+    (lab.dir / "script").write_text(f"{shlex.join(map(str, job))} </dev/tty\necho rest.\n")
+    assert login(feed).read_until("rest.").strip() in ("/dev/null", "/dev/tty")
+
+
+def test_each_pipe_can_be_reopened(lab):
     process = lab.launch("run", "--user", lab.uid, "--", "sh", "-c", REOPEN, stdin=subprocess.PIPE)
-    pipes = [os.dup(pipe.fileno()) for pipe in (process.stdout, process.stderr)]
     result = lab.result(process, "typed\n")
     assert result.out == "out\ntyped\n" and result.err.startswith("err\n")
-    for pipe in pipes:
-        assert (os.fstat(pipe).st_uid, os.fstat(pipe).st_mode & 0o777) == (0, 0o600)
-        os.close(pipe)
+
+
+def test_a_run_that_ends_does_not_take_a_shared_pipe_from_another(lab):
+    reader, writer = os.pipe()
+    lab.undo.callback(os.close, reader), lab.undo.callback(os.close, writer)
+
+    def start():
+        script = "echo >&2; read line; echo fine >/dev/stderr"
+        command = ["run", "--user", lab.uid, "--quiet", "--", "sh", "-c", script]
+        process = lab.launch(*command, stdin=subprocess.PIPE, stderr=writer)
+        assert os.read(reader, 99) == b"\n"
+        return process
+
+    for process in (start(), start()):
+        assert lab.result(process, "\n").status == 0 and os.read(reader, 99) == b"fine\n"
 
 
 @pytest.mark.parametrize("is_the_caller", [True, False])
