@@ -89,10 +89,7 @@ $(IMAGE): tests/tools/vm.sh
 
 # Part 1 alone: preflight and the probe. Any other command is a usage error.
 cut:
-	{ sed '/^# ==== 2 /,$$d' eggcracker.py; \
-	printf '%s\n' 'if _IS_COMMAND:' \
-	'    _print_line(_STDERR, f"eggcracker: this is part 1 alone; use {_PREFLIGHT} or {_PROBE}")' \
-	'    sys.exit(2)'; } >$(CUT)
+	sed '/^# ==== 2 /,$$d' eggcracker.py >$(CUT)
 	chmod 755 $(CUT)
 
 install:

@@ -15,9 +15,10 @@ The commands, and how widely each one kills:
   revoke         deletes an approval, and kills the runs that it covered.
 
 The supervisor, which is the process that you start, holds its target by pidfds and gathers it in
-one cgroup. It writes cgroup.kill, and the kernel must say "populated 0" within five seconds. Then
-the keeper must answer. That is a child which stands beside the target as a canary, and which kills
-what is in our cgroup if the supervisor dies. Only the kernel's "no such" errors mean "gone".
+one cgroup. It writes cgroup.kill, and the kernel must say "populated 0" within five seconds, or
+within a minute if the target is still exiting. Then the keeper must answer. That is a child which
+stands beside the target as a canary, and which kills what is in our cgroup if the supervisor dies.
+Only the kernel's "no such" errors mean "gone".
 A success does not prove that no process left the target earlier, that no manager will restart it,
 that remote or GPU work has ended, or that a job asked nothing of a server through a Unix socket.
 
@@ -40,7 +41,7 @@ cgroup.kill is in parts 1 and 2. This is all that root does, with the number of 
             job. 5: an approval, to lock it. 8: its own terminal again.
   watches   6: the opens on every filesystem, by fanotify marks. For that, btrfs is mounted once
             more for a moment, attached to nothing.
-  executes  1: busctl, to have systemd make that cgroup, and end it after a run's deadline. 3: the
+  executes  1: busctl, to have systemd make that cgroup, and set or lift a run's deadline. 3: the
             job, with its user's groups and no capabilities. 8: as pip's command, Python.
   signals   1: its own children. 2: the target, and itself after a Ctrl-C.
 """
@@ -53,6 +54,7 @@ if sys.hexversion < 0x03090000:  # The file keeps to the syntax of 3.6, so that 
     print("eggcracker: this Python is too old; use Python 3.9 or later", file=sys.stderr)
     sys.exit(3)
 
+import atexit
 import ctypes
 import errno
 import gc
@@ -114,7 +116,13 @@ def _kill(
         cgroup.kill()  # Before Linux 6.14 a fork can outrun this write, so it is repeated.
         for process in held:  # The write can also miss a process whose main thread has exited.
             process.signal(signal.SIGKILL)
-        return _wait_until(cgroup.is_empty, 0.25)
+        if _wait_until(cgroup.is_empty, _ROUND_SECONDS):
+            return True
+        keeper.cancel_deadline()
+        return False
+
+    def list_living() -> set[int]:
+        return {process.pid for process in held if not process.is_dead()} or list_escaped()
 
     attempt.begin_acting()
     try:
@@ -125,14 +133,16 @@ def _kill(
         began = began or monotonic()
         for process in held:  # In a frozen cgroup this signal stays pending, so no parent sees it.
             process.signal(signal.SIGSTOP)
-        empty = _wait_until(kill_once)
+        # `watch` does not wait for a slow exit, since other loads would go unkilled meanwhile.
+        deadline = monotonic() + (_STEP_SECONDS if attempt.mode == "watch" else _EXIT_SECONDS)
+        empty = _wait_for_exit(kill_once, cgroup.cpu_time, deadline)
     milliseconds = round((monotonic() - began) * 1000, 3)
-    if empty:
-        _wait_until(lambda: all(process.is_dead() for process in held))
+    # A process may be dying in another cgroup, as when another eggcracker has moved it there.
+    all_dead = empty and _wait_for_exit(
+        lambda: not list_living(), lambda: _cpu_time_of_exiting(list_living()), deadline
+    )
     left = cgroup.members()
-    survivors = left.pids | {process.pid for process in held if not process.is_dead()}
-    if not survivors:  # This search can take seconds, and any survivor fails the proof already.
-        survivors = list_escaped()
+    survivors = left.pids if all_dead else left.pids | list_living()
     if survivors:
         attempt.note(pids=sorted(survivors)[:_MAX_PIDS])
     proof = _Proof(
@@ -169,6 +179,19 @@ class _Proof(NamedTuple):
     canary_survived: bool
 
 
+def _wait_for_exit(is_over: Callable[[], bool], cpu_time: Callable[[], int], limit: float) -> bool:
+    """A killed process frees its memory before it is gone, and a large one takes many seconds over
+    that. So we give up only once its CPU time has stood still for five seconds, or at the limit."""
+    used, last_progress = None, monotonic()
+    while not _wait_until(is_over, _ROUND_SECONDS):
+        before, used = used, cpu_time()
+        if used != before:
+            last_progress = monotonic()
+        if monotonic() > min(last_progress + _STEP_SECONDS, limit):
+            return False
+    return True
+
+
 def _test_tree_main(channel: socket.socket) -> None:
     """The probe's parent and child. Both end by themselves on a hang-up or after a minute."""
     if _is_root():
@@ -182,6 +205,8 @@ def _test_tree_main(channel: socket.socket) -> None:
 
 _IS_COMMAND = __name__ == "__main__"  # This is false when a program imports the file.
 _STEP_SECONDS = 5.0  # The kernel, systemd or a child gets this long for any one step.
+_EXIT_SECONDS = 60.0  # A killed target that is still exiting gets this long.
+_ROUND_SECONDS = 0.25  # A kill is repeated this often.
 _MAX_PIDS = 100  # A receipt lists no more than this many.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
@@ -208,6 +233,7 @@ _CAPABILITIES = {
     "CAP_CHECKPOINT_RESTORE": 40,
 }
 _FAN_REPORT_PIDFD = 0x80
+_PF_EXITING = 0x4
 _O_PATH = 0o10000000  # Some builds of Python lack this constant.
 
 # ---- An attempt, and its receipt ----
@@ -340,6 +366,9 @@ def _reason_and_code(error: BaseException) -> tuple[str, str]:
         return f"{error}; {advice}", "privilege"
     if number == errno.ENODEV:
         return "the cgroup was removed before the proof; check by hand", "cgroup_vanished"
+    if number == errno.EAGAIN:  # fork and the mkdir of a cgroup give this at their limits.
+        limits = "the limit on tasks, cgroup.max.depth or cgroup.max.descendants"
+        return f"no room for a process or a cgroup: {error}; raise {limits}", "system_error"
     if number in _OUT_OF_DESCRIPTORS:
         return "too many open files; raise the limit on descriptors (ulimit -n)", "system_error"
     return f"{type(error).__name__}: {error}; see what --preflight-only says", "system_error"
@@ -574,6 +603,38 @@ def _read_proc(pid: int, file: str) -> str:
         raise ProcessLookupError(f"process {pid} has ended") from None
 
 
+class _Stat(NamedTuple):
+    """Some fields of /proc/PID/stat. Times are in clock ticks."""
+
+    state: str
+    parent: int
+    group: int
+    terminal: int  # This is the device number of its controlling terminal.
+    foreground: int  # This process group is in the foreground of that terminal.
+    flags: int
+    system_time: int
+    started: int  # This is counted from the boot.
+    stack: int  # This is the address at which its stack begins.
+
+
+def _stat(pid: int) -> _Stat:
+    # The process's name, in brackets, may hold any byte.
+    after_name = _read_proc(pid, "stat").rpartition(") ")[2]
+    state, parent, group, _, terminal, foreground, flags, *rest = after_name.split()
+    numbers = parent, group, terminal, foreground, flags, rest[5], rest[12], rest[18]
+    return _Stat(state, *map(int, numbers))
+
+
+def _cpu_time_of_exiting(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            entry = _stat(pid)
+            if entry.flags & _PF_EXITING:
+                total += entry.system_time
+    return total
+
+
 def _status_field(pid: int, key: str) -> str:
     return _read_proc(pid, "status").split(f"\n{key}:")[1].partition("\n")[0].strip()
 
@@ -682,6 +743,10 @@ class _Cgroup:
         """Raises ENODEV if the cgroup has vanished, since that is not "populated 0"."""
         return b"populated 0" in os.pread(self.events_fd, 256, 0)
 
+    def cpu_time(self) -> int:
+        """cpu.stat begins with usage_usec, whether or not the cpu controller is on."""
+        return int(_read(f"{self.path}/cpu.stat").split()[1])
+
     def members(self) -> _Members:
         """The processes here and below. Unlike "populated", lists can miss a task that moves."""
         folders = list(_time_limited(_STEP_SECONDS, _walk_cgroups(self.path)))
@@ -693,6 +758,11 @@ class _Cgroup:
             with suppress(ProcessLookupError):
                 pids.add(_process_of(thread))
         return _Members(pids, threads, len(folders) - 1)
+
+
+def _make_cgroup(directory: str) -> None:
+    os.mkdir(directory, 0o755)
+    os.chmod(directory, 0o755)  # Whatever our umask is, a job can read its own limits and usage.
 
 
 def _move(pid: int, directory: str) -> None:
@@ -776,6 +846,7 @@ class _Keeper:
         self.attempt = attempt
         self.host = host
         self.unit = f"eggcracker-{os.urandom(8).hex()}.scope"
+        self.has_deadline = False
         supervisor = _Process(attempt.cleanup, os.getpid()).fd
         child_main = partial(main, host, self.unit, supervisor)
         self.process, self.channel = _spawn(attempt.cleanup, child_main, supervisor, *fds)
@@ -793,16 +864,26 @@ class _Keeper:
         pids = [process.pid for process in (self.process, *children)]
         if self.host.bus:
             _start_scope(self.host, self.unit, pids, max_usec)
+            self.has_deadline = max_usec != _UNLIMITED
         owned = _locate_owned(self.host, self.process.pid, self.unit)
         self.attempt.cleanup.callback(self.finish_cleanup, owned)
+        for child in children:  # If the keeper is lost, nothing else would empty the cgroup.
+            self.attempt.cleanup.callback(child.signal, signal.SIGKILL)
         if not self.host.bus:
-            os.mkdir(owned.directory, 0o755)
+            _make_cgroup(owned.directory)
         for leaf, members in (("keeper", pids[:1]), ("target", pids[1:])):
-            os.mkdir(f"{owned.directory}/{leaf}", 0o755)
+            _make_cgroup(f"{owned.directory}/{leaf}")
             for pid in members:
                 _move(pid, f"{owned.directory}/{leaf}")
         self.attempt.cgroups.append(f"{owned.directory}/target")
         return _Cgroup(self.attempt.cleanup, f"{owned.directory}/target")
+
+    def cancel_deadline(self) -> None:
+        """The target has SIGKILL now, and the keeper must outlive its exit however slow that is.
+        systemd keeps no timer for a scope that has been abandoned, and still removes it."""
+        if self.has_deadline:
+            self.has_deadline = False
+            _call_systemd(self.host, "AbandonScope", "s", self.unit)
 
     def finish_cleanup(self, owned: _OwnedCgroup) -> None:
         """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
@@ -814,8 +895,6 @@ class _Keeper:
 
 def _start_scope(host: _Host, unit: str, pids: list[int], max_usec: int) -> None:
     """Ask systemd for a scope. It moves the processes itself, as from an ssh login we may not."""
-    import subprocess
-
     # Each property is a name, a D-Bus type and a value. An array's value begins with its length.
     properties: list[list[object]] = [
         ["PIDs", "au", len(pids), *pids],
@@ -827,14 +906,22 @@ def _start_scope(host: _Host, unit: str, pids: list[int], max_usec: int) -> None
         ["TasksMax", "t", _UNLIMITED],  # Without this, a scope gets DefaultTasksMax.
         ["Slice", "s", os.path.basename(host.parent)],
     ]
+    # The last argument is an empty array of auxiliary units.
+    arguments = itertools.chain([unit, "fail", len(properties)], *properties, [0])
+    error = _call_systemd(host, "StartTransientUnit", "ssa(sv)a(sa(sv))", *arguments)
+    if error is not None or not _wait_until(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
+        raise Refused(f"got no scope: {error!r}; see systemd's log", "service_manager")
+
+
+def _call_systemd(host: _Host, method: str, signature: str, *arguments: object) -> Optional[bytes]:
+    """Call a method of the manager. If that fails, return what busctl has said."""
+    import subprocess
+
     service, path = "org.freedesktop.systemd1", "/org/freedesktop/systemd1"
     call = [_busctl(), f"--address=unix:path={host.bus}", "call", service, path]
-    call += [f"{service}.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail"]
-    # The last argument is an empty array of auxiliary units.
-    call += map(str, itertools.chain([len(properties)], *properties, [0]))
+    call += [f"{service}.Manager", method, signature, *map(str, arguments)]
     reply = subprocess.run(call, env={}, capture_output=True, timeout=30)
-    if reply.returncode or not _wait_until(lambda: all(unit in _cgroup_of(pid) for pid in pids)):
-        raise Refused(f"got no scope: {reply.stderr!r}; see systemd's log", "service_manager")
+    return reply.stderr if reply.returncode else None
 
 
 def _locate_owned(host: _Host, keeper: int, unit: str) -> _OwnedCgroup:
@@ -1125,8 +1212,17 @@ def _prove_main(words: list[str]) -> None:
         os._exit(_report(probe))
 
 
+def _fail_as_a_cut() -> None:
+    """Python's status at the end of a shortened copy would be 0, and that means "proven"."""
+    fix = "for any other command, use the whole file"
+    _print_line(_STDERR, f"eggcracker: this copy has only {_PREFLIGHT} and {_PROBE}; {fix}")
+    os._exit(2)
+
+
 if _IS_COMMAND:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would give a traceback.
     _prove_main(sys.argv[1:])
+    atexit.register(_fail_as_a_cut)  # The last lines of the whole file cancel this.
 
 
 # ==== 2 Capture: choose running processes, refuse the protected, and move them ====================
@@ -1168,6 +1264,8 @@ def kill_cgroup(path: _Path, *, dry_run: bool = False, journal: Optional[_Path] 
         # systemd, like our own supervisor, removes a cgroup as it empties, often before the proof
         # is read. So the processes of a unit are moved out, and die in a cgroup of ours.
         is_under_systemd = re.search(r"\.(service|scope|slice|socket)(/|$)", directory)
+        if is_under_systemd and _is_empty_or_removed(target.cgroups[0]):
+            raise Refused(_EMPTY_UNIT, "no_such_process")
         _kill_or_list(target, dry_run, journal, in_place=not is_under_systemd)
     return attempt.receipt()
 
@@ -1212,7 +1310,8 @@ def _kill_target(target: "_Target", journal: "_Journal", in_place: bool) -> None
         # commit to the kill and then fail, which has _kill_all_after_failure send the SIGKILL.
         journal.phase("armed")
         _hold_and_commit(target)
-        reason = "with no room to fork a keeper, it was killed without proof; look for the rest"
+        cause, _ = _reason_and_code(error)
+        reason = f"it was killed with no keeper and no proof, so look for the rest: {cause}"
         raise Unproven(reason, "canary_lost") from error
     journal.phase("armed")
     if owned:
@@ -1239,6 +1338,7 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
     # A process freezes as it arrives. Its parent is not told of that, as it would be of SIGSTOP.
     _write(f"{owned.path}/cgroup.freeze", 1)
     procs_fd = _open(attempt.cleanup, f"{owned.path}/cgroup.procs", os.O_WRONLY)
+    has_cpusets = "cpuset" in _read(f"{target.host.mount}/cgroup.subtree_control").split()
     _hold_and_commit(target)
     began = monotonic()
     moved: set[_Process] = set()
@@ -1249,18 +1349,38 @@ def _capture(target: "_Target", keeper: _Keeper, owned: _Cgroup) -> None:
         # With copies of these attributes, `revoke` can still find a survivor.
         for xattr in target.approval_xattrs:
             os.setxattr(owned.path, f"{_APPROVAL_XATTR}.{hashlib.sha256(xattr).hexdigest()}", xattr)
+        unmoved = [process for process in target.held.values() if process not in moved]
+        if has_cpusets:
+            _require_none_stuck(target, unmoved)
         # If we die, the keeper kills what was moved. Parents go last, so a repeat finds the rest.
-        for process in reversed(target.held.values()):
-            if process not in moved:
-                _move_checked(process, procs_fd, owned, keeper)
-                moved.add(process)
+        for process in reversed(unmoved):
+            _move_checked(process, procs_fd, owned, keeper)
+            moved.add(process)
         newcomers = target.survey()
         return not newcomers and all(map(_is_empty_or_removed, target.cgroups))
 
     # The first round is not timed, since a tree can be huge.
     if not (move_and_survey() or _wait_until(move_and_survey)):
         raise Unproven("processes kept slipping away; look for the rest", "capture_incomplete")
+    if not target.held:  # The unit has emptied since we first looked at it.
+        raise Unproven(_EMPTY_UNIT, "no_such_process")
     _kill(attempt, keeper, owned, target.held.values(), began)
+
+
+def _require_none_stuck(target: "_Target", processes: Iterable[_Process]) -> None:
+    """A move to another cpuset waits for the process's mmap lock, and meanwhile nothing on the host
+    can fork or exit. So if a thread stays in one uninterruptible sleep for a second, we fail, and
+    _kill_all_after_failure kills the target where it is."""
+    threads = [thread for process in processes for thread in _threads(process.pid)]
+    sleeps = list(filter(None, map(_uninterruptible_sleep, threads)))
+
+    def have_all_woken() -> bool:
+        return all(_uninterruptible_sleep(thread) != (thread, count) for thread, count in sleeps)
+
+    if not _wait_until(have_all_woken, 1):
+        target.survey()  # What it has forked during that second must die too.
+        reason = "a process is stuck in the kernel, so all got SIGKILL without a move or a proof"
+        raise Unproven(f"{reason}; see that `target_pids` have ended", "capture_incomplete")
 
 
 def _hold_and_commit(target: "_Target") -> None:
@@ -1316,6 +1436,7 @@ def _move_checked(process: _Process, procs_fd: int, owned: _Cgroup, keeper: _Kee
             raise Unproven(f"a new pid {process.pid} was moved; check its cgroup", "pid_recycled")
 
 
+_EMPTY_UNIT = "that unit is empty; if another kill has taken its processes, read that one's receipt"
 _OUTSIDE_NAMESPACE = "outside this cgroup namespace; run on the host, or with --cgroupns=host"
 # This extended attribute on a cgroup says that its run is approved. Only root can set it.
 _APPROVAL_XATTR = "trusted.eggcracker"
@@ -1512,26 +1633,6 @@ def _hold_if(cleanup: ExitStack, pid: int, belongs: _PidTest) -> Optional[_Proce
     return None
 
 
-class _Stat(NamedTuple):
-    """Some fields of /proc/PID/stat."""
-
-    state: str
-    parent: int
-    group: int
-    terminal: int  # This is the device number of its controlling terminal.
-    foreground: int  # This process group is in the foreground of that terminal.
-    flags: int
-    started: int  # This is in clock ticks since boot.
-    stack: int  # This is the address at which its stack begins.
-
-
-def _stat(pid: int) -> _Stat:
-    # The process's name, in brackets, may hold any byte.
-    after_name = _read_proc(pid, "stat").rpartition(") ")[2]
-    state, parent, group, _, terminal, foreground, flags, *rest = after_name.split()
-    return _Stat(state, *map(int, (parent, group, terminal, foreground, flags, rest[12], rest[18])))
-
-
 def _ticks_since_boot(seconds_ago: float = 0) -> int:
     return int((time.clock_gettime(_CLOCK_BOOTTIME) - seconds_ago) * os.sysconf("SC_CLK_TCK"))
 
@@ -1559,6 +1660,15 @@ def _live_threads(pid: int) -> Iterator[int]:
         with suppress(ProcessLookupError):
             if not _status_field(thread, "State").startswith("Z"):
                 yield thread
+
+
+def _uninterruptible_sleep(thread: int) -> Optional[tuple[int, str]]:
+    """A thread in state D, with its count of voluntary switches, which tells this sleep from its
+    next. A parent that waits in vfork has that state too, but holds no lock."""
+    with suppress(ProcessLookupError):
+        if _stat(thread).state == "D" and not re.search("clone|fork", _read_proc(thread, "wchan")):
+            return thread, _status_field(thread, "voluntary_ctxt_switches")
+    return None
 
 
 def _children(pid: int) -> list[int]:
@@ -1701,14 +1811,17 @@ def _use_realtime_priority(cleanup: ExitStack) -> None:
 # ---- The other signals and moves, which `run` needs ----
 
 
-def _signal_cgroup(host: _Host, cgroup: _Cgroup, number: int) -> None:
+def _signal_run(host: _Host, cgroup: _Cgroup, command: _Process, number: int) -> None:
     """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
     meanwhile. Otherwise one could fork, or see another end, before it had the signal."""
     # Unlike SIGSTOP, a freeze is not reported to a parent.
     _write(f"{cgroup.path}/cgroup.freeze", 1)
     # We go on after a time, since a task in uninterruptible sleep does not freeze.
     _wait_until(lambda: b"frozen 1" in os.pread(cgroup.events_fd, 256, 0), 0.25)
-    for pid in cgroup.members().pids:
+    pids = cgroup.members().pids
+    if command.pid not in pids:  # A manager may have moved it to another cgroup.
+        command.signal(number)
+    for pid in pids:
         with ExitStack() as cleanup:
             process = _hold_if(cleanup, pid, partial(_contains, host, cgroup))
             if process:
@@ -1720,7 +1833,7 @@ def _signal_cgroup(host: _Host, cgroup: _Cgroup, number: int) -> None:
 
 def _make_v1_pids_cgroup(cleanup: ExitStack, v1_cgroup: _OwnedCgroup, child: _Process) -> None:
     cleanup.callback(_remove_owned, v1_cgroup)
-    os.mkdir(v1_cgroup.directory, 0o755)
+    _make_cgroup(v1_cgroup.directory)
     # If the run is refused, the child must die before its cgroup can be removed.
     cleanup.callback(child.signal, signal.SIGKILL)
     _move(child.pid, v1_cgroup.directory)
@@ -1728,7 +1841,6 @@ def _make_v1_pids_cgroup(cleanup: ExitStack, v1_cgroup: _OwnedCgroup, child: _Pr
 
 def _raise_sigint() -> None:
     """After a Ctrl-C, a shell stops its script only if the command itself died of SIGINT."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.raise_signal(signal.SIGINT)
 
@@ -1847,18 +1959,18 @@ _SIGKILL_STATUS = 128 + signal.SIGKILL
 
 
 class _Ending(NamedTuple):
-    """Why a run ends, and the exit status that goes with that."""
+    """How a run has come to its kill, and the exit status that goes with that."""
 
     trigger: Optional[str]
     status: int
     grace_signal: Optional[int] = None  # If there is a grace, it begins with this signal.
+    had_grace: bool = False
+    left_nothing: bool = False  # The command was seen to have ended, and its cgroup to be empty.
 
 
-_FINISHED = _Ending("exit", 0)
 _DEADLINE = _Ending("timeout", 124, signal.SIGTERM)
 _CANCELLED = _Ending("operator", _SIGKILL_STATUS, signal.SIGTERM)
-# The command got SIGKILL in another cgroup. We take that for another eggcracker, which moves first.
-_MOVED_OUT = _Ending("operator", _SIGKILL_STATUS)
+_KILLED_BY_EGGCRACKER = _Ending("operator", _SIGKILL_STATUS)
 _USED_NETWORK = _Ending("network", _SIGKILL_STATUS)
 _KEEPER_LOST = _Ending(None, 125)  # The kill will then find that the canary does not answer.
 
@@ -1915,7 +2027,6 @@ class _Run:
         # When one of these descriptors turns readable, it gives its ending and is taken out.
         self.endings_by_fd = {self.keeper.process.fd: _KEEPER_LOST}
         self.ignore_signals_until = 0.0
-        self.ending = _KEEPER_LOST  # This stands until another ending has been seen.
 
     def verify(self, uid: int) -> None:
         """Check from outside that the waiting child has its uid and cgroup, and no capability."""
@@ -1928,7 +2039,7 @@ class _Run:
         if not (is_ready and has_uid and is_confined and members.pids == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
         if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
-            raise Refused("the keeper has other children than the command; try again", "admission")
+            raise Refused("the keeper has ended, or has other children; try again", "admission")
         self.attempt.note_members(members)
 
     def supervise(self, journal: _Journal, cancel: _Stream) -> None:
@@ -1939,35 +2050,24 @@ class _Run:
             self.endings_by_fd[cancel_fd] = _CANCELLED
             is_cancelled = bool(_readable([cancel_fd]))
         if is_cancelled:
-            self.end_as(_CANCELLED)
-            self.kill()
+            ending = _CANCELLED
         else:
             if self.limits.tasks:
                 _require_pids_room(self.pids_cgroup, self.limits.tasks)
             journal.phase("released")
             _refuse_if_interrupted()
-            self.release_wait_and_kill()
+            ending = self.release_and_wait()
+        self.attempt.note(trigger=ending.trigger)
+        self.kill(ended_by_itself=ending.trigger == "exit" and ending.left_nothing)
+        if ending.had_grace:
+            self.attempt.note(ended_within_grace=ending.left_nothing)
         # A packet may have been sent between our last look and the kill.
-        if self.ending is not _USED_NETWORK and self.used_network():
-            self.end_as(_USED_NETWORK)
+        if ending.trigger != "network" and self.used_network():
+            ending = _USED_NETWORK
         if self.limits.tasks:
             denials = _read(f"{self.pids_cgroup}/pids.events").split()[1]
             self.attempt.note(tasks_limit_hit=denials != "0")
-        self.attempt.note(exit_status=self.ending.status)
-
-    def release_wait_and_kill(self) -> None:
-        """Let the child execute the command. The kill follows, unless the command never ran."""
-        timer = _timerfd(self.attempt.cleanup, self.limits.timeout or 0)
-        self.endings_by_fd[timer] = _DEADLINE
-        try:
-            self.run_channel.send(b"go")
-            is_empty = self.await_ending(timer)
-        except _ExecFailed:
-            raise
-        except BaseException:
-            self.kill()
-            raise
-        self.kill(ended_by_itself=is_empty and self.ending.trigger == "exit")
+        self.attempt.note(trigger=ending.trigger, exit_status=ending.status)
 
     def kill(self, ended_by_itself: bool = False) -> None:
         if _IS_COMMAND:  # A library does not change the priority of the program that imported it.
@@ -1978,66 +2078,67 @@ class _Run:
             self.cgroup,
             [self.child],
             ended_by_itself=ended_by_itself,
-            list_escaped=self.list_escaped,
+            # The keeper is a subreaper, so descendants stay below it in whichever cgroup they are.
+            list_escaped=partial(_living_children, self.keeper.process.pid),
         )
 
-    def list_escaped(self) -> set[int]:
-        """The descendants of the command that have outlived the kill in other cgroups. The keeper
-        is their subreaper, so they stay below it. We wait a while, since another eggcracker may
-        have moved them in order to kill them."""
-        list_living = partial(_living_children, self.keeper.process.pid)
-        return set() if _wait_until(lambda: not list_living()) else list_living()
+    def release_and_wait(self) -> _Ending:
+        """Let the child execute the command. Wait for that, then for what it has left running, and
+        then through the grace. If the wait fails, the run is killed all the same."""
+        timer = _timerfd(self.attempt.cleanup, self.limits.timeout or 0)
+        self.endings_by_fd[timer] = _DEADLINE
+        try:
+            self.run_channel.send(b"go")
+            ending = self.await_command(inf) or self.await_leftovers()
+            if self.limits.grace and ending.grace_signal:
+                self.endings_by_fd.pop(timer, None)  # The deadline does not cut a grace short.
+                return self.await_grace(ending, ending.grace_signal, self.limits.grace)
+            return ending
+        except _ExecFailed:
+            raise
+        except BaseException:
+            self.kill()
+            raise
 
-    def await_ending(self, timer: int) -> bool:
-        """Wait for the command, then for what it has left running, and then through the grace.
-        Say whether the cgroup is empty after that."""
-        grace = self.limits.grace
-        first_wait = self.wait(self.child.exited, {self.child.fd: select.POLLIN}, _MAX_SECONDS)
-        self.end_as(first_wait)  # The later steps may replace this ending, which the receipt gives.
-        last_wait = first_wait
-        if first_wait is _FINISHED:
-            last_wait = self.await_leftovers(_LEFTOVER_SECONDS if grace is None else grace)
-        if grace and self.ending.grace_signal:
-            self.endings_by_fd.pop(timer, None)  # The deadline does not cut a grace short.
-            last_wait = self.await_grace(self.ending.grace_signal, grace)
-        is_empty = last_wait is _FINISHED
-        got_no_grace = first_wait in (_USED_NETWORK, _KEEPER_LOST) or self.ending is _MOVED_OUT
-        if grace and not got_no_grace:
-            self.attempt.note(ended_within_grace=is_empty)
-        return is_empty
-
-    def await_leftovers(self, seconds: float) -> _Ending:
+    def await_leftovers(self) -> _Ending:
         """The command has exited. Get its status, and give the rest of its tree time to end."""
         status, last_cgroup = _receive_json(self.run_channel, _ExecFailed)
         _wait_until(self.cgroup.is_empty, 0.002)  # The cgroup can lag behind the pidfd.
-        last = self.await_empty(seconds)
-        if last not in (_FINISHED, _DEADLINE):  # If time merely runs out, the status stands.
-            self.end_as(last)
-        elif status == _SIGKILL_STATUS and not last_cgroup.startswith(self.cgroup.directory):
-            self.end_as(_MOVED_OUT)
-        else:
-            self.end_as(_Ending("exit", status))
-        return last
+        grace = self.limits.grace
+        cut_short = self.await_empty(monotonic() + (_LEFTOVER_SECONDS if grace is None else grace))
+        if cut_short and cut_short is not _DEADLINE:  # If time merely runs out, the status stands.
+            return cut_short._replace(had_grace=bool(grace))
+        # Another eggcracker moves its target to a cgroup of its own, and kills it there.
+        owned = re.search(rf"/({_OWNED_NAME})/target[^/]*$", last_cgroup)
+        if status == _SIGKILL_STATUS and owned and owned[1] != self.keeper.unit:
+            return _KILLED_BY_EGGCRACKER
+        return _Ending("exit", status, had_grace=bool(grace), left_nothing=not cut_short)
 
-    def await_grace(self, number: int, seconds: float) -> _Ending:
-        """Send this signal to the whole tree, and give it time to end."""
-        _signal_cgroup(self.keeper.host, self.cgroup, number)
-        if self.ending.trigger == "signal":
+    def await_grace(self, ending: _Ending, number: int, seconds: float) -> _Ending:
+        """Send this signal to the whole tree, and give it time to end. Only a packet changes the
+        reason for the ending."""
+        _signal_run(self.keeper.host, self.cgroup, self.child, number)
+        if ending.trigger == "signal":
             self.ignore_signals_until = monotonic() + _REPEAT_SECONDS
-        last = self.await_empty(seconds)
-        if last is _USED_NETWORK:
-            self.end_as(last)
-        return last
+        deadline = monotonic() + seconds
+        cut_short = self.await_empty(deadline) or self.await_command(deadline)
+        if cut_short is _USED_NETWORK:
+            ending = _USED_NETWORK
+        return ending._replace(had_grace=True, left_nothing=not cut_short)
 
-    def await_empty(self, seconds: float) -> _Ending:
-        return self.wait(self.cgroup.is_empty, {self.cgroup.events_fd: select.POLLPRI}, seconds)
+    def await_command(self, deadline: float) -> Optional[_Ending]:
+        return self.wait(self.child.exited, {self.child.fd: select.POLLIN}, deadline)
 
-    def wait(self, is_over: Callable[[], bool], wake: Mapping[int, int], seconds: float) -> _Ending:
-        """Sleep until `is_over` gives _FINISHED, these seconds give _DEADLINE, or there is another
-        reason to kill. `wake` has the descriptor and poll event on which to ask `is_over` again."""
+    def await_empty(self, deadline: float) -> Optional[_Ending]:
+        return self.wait(self.cgroup.is_empty, {self.cgroup.events_fd: select.POLLPRI}, deadline)
+
+    def wait(
+        self, is_over: Callable[[], bool], wake: Mapping[int, int], deadline: float
+    ) -> Optional[_Ending]:
+        """Sleep until `is_over`, and return None. Or return the reason to kill that comes first.
+        `wake` has the descriptor and poll event on which to ask `is_over` again."""
         fds = filter(None, [self.interrupts, self.tun, *self.endings_by_fd])
         events = {**dict.fromkeys(fds, select.POLLIN), **wake}
-        deadline = monotonic() + seconds
         while True:
             was_over = is_over()  # We ask this first, so that no last packet can be overlooked.
             if self.used_network():
@@ -2046,7 +2147,7 @@ class _Run:
             if numbers and monotonic() > self.ignore_signals_until:
                 return _Ending("signal", 128 + numbers[0], numbers[0])
             if was_over:
-                return _FINISHED
+                return None
             ready = _readable(self.endings_by_fd)
             if ready:
                 return self.endings_by_fd.pop(ready.pop())
@@ -2060,10 +2161,6 @@ class _Run:
         facts = {} if self.tun is None else _read_packets(self.tun)
         self.attempt.note(**facts)
         return bool(facts)
-
-    def end_as(self, ending: _Ending) -> None:
-        self.ending = ending
-        self.attempt.note(trigger=ending.trigger)
 
 
 def _living_children(pid: int) -> set[int]:
@@ -2509,9 +2606,11 @@ def _restore_modes(fd: int, modes: list[Any]) -> None:
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
-_TUNSETIFF = 0x400454CA
-_TUNSETPERSIST = 0x400454CB
-_TUNSETLINK = 0x400454CD
+# An ioctl's number begins with its direction, which powerpc encodes differently.
+_IOC_WRITE = 0x80000000 if os.uname().machine.startswith("ppc") else 0x40000000
+_TUNSETIFF = _IOC_WRITE | 0x454CA
+_TUNSETPERSIST = _IOC_WRITE | 0x454CB
+_TUNSETLINK = _IOC_WRITE | 0x454CD
 _ARPHRD_ETHER = 1
 _IFF_UP = 0x1
 _IFF_TUN_NO_PI = 0x1001
@@ -3072,8 +3171,8 @@ class _Approvals:
             with suppress(FileNotFoundError, NotADirectoryError):
                 record = _open(cleanup, path, _O_PATH | os.O_NOFOLLOW)
                 os.unlink(path)
-            kills, doubts = self.end_runs(mount, name)
-            if record is None and not kills and not doubts:
+            runs, kills, doubts = self.end_runs(mount, name)
+            if record is None and not runs and not doubts:
                 raise Refused(f"{name} is not approved; see what `approvals` lists", "approval")
             # From a container we cannot see a run that is outside, but we can see its lock.
             if not (sees_all or _wait_until_unlocked(record)):
@@ -3084,8 +3183,8 @@ class _Approvals:
             raise Unproven(f"revoked, but {doubts[0]}; revoke it again", "approval", kills=kills)
         return {"result": "REVOKED", "name": name, "kills": kills}
 
-    def end_runs(self, mount: str, name: str) -> tuple[list[_Json], list[str]]:
-        """Kill each run of this approval. Return the receipts, and any reasons for doubt."""
+    def end_runs(self, mount: str, name: str) -> tuple[list[str], list[_Json], list[str]]:
+        """Kill each run of this approval. Return their cgroups, the receipts, and any doubts."""
 
         def is_ours(text: bytes) -> bool:
             """The folder is known by its path or its inode. Release 1.0.0 stored only the path."""
@@ -3093,22 +3192,30 @@ class _Approvals:
             has_path = os.path.dirname(xattr["path"]) == self.folder
             return name == xattr["name"] and bool(has_path or xattr.get("folder", []) == self.inode)
 
-        runs, kills, doubts = [], [], []
-        try:
-            # We make cgroups by path, so none of ours has one that is too long to use.
-            for directory in _walk_cgroups(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
-                if directory.endswith("/target") and any(map(is_ours, _approval_xattrs(directory))):
-                    runs.append(directory)
-        except OSError as error:
-            doubts.append(f"not every cgroup could be read ({error})")
+        def find_more() -> None:
+            try:
+                # We make cgroups by path, so none of ours has one that is too long to use.
+                for folder in _walk_cgroups(mount, lambda path: len(os.fsencode(path)) < _PATH_MAX):
+                    is_new = folder.endswith("/target") and folder not in runs
+                    if is_new and any(map(is_ours, _approval_xattrs(folder))):
+                        runs.append(folder)
+            except OSError as error:
+                doubts.append(f"not every cgroup could be read ({error})")
+
+        runs: list[str] = []
+        doubts: list[str] = []
+        kills = []
+        find_more()
         for directory in runs:
             receipt, failure = _catch_failure(partial(kill_cgroup, directory))
-            if isinstance(failure, Refused) and _is_gone(directory):
-                continue  # The run has ended by itself, since only an empty cgroup can be removed.
+            was_empty = failure and failure._code == "no_such_process"
+            if was_empty or (isinstance(failure, Refused) and _is_gone(directory)):
+                find_more()  # The run has ended by itself, or another kill has just moved it.
+                continue
             kills.append(receipt)
             if failure:
                 doubts.append("a run may be alive")
-        return kills, doubts
+        return runs, kills, doubts
 
     def listing(self) -> _Json:
         records, problems, files = [], [], []
@@ -3752,7 +3859,6 @@ _PROFILES = [
 ]
 _FILES_PER_TURN = 32
 _MAX_FAILED_LOOKS = 8
-_PF_EXITING = 0x4
 
 
 class _Cache(NamedTuple):
@@ -4590,10 +4696,14 @@ def _main() -> int:
                 _use_realtime_priority(cleanup)
         else:  # The other commands kill nothing, so they may be interrupted, or wait for a pager.
             seconds = -1
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would give a traceback.
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
         default_result = "LISTED" if verb == "approvals" else ""
-        return _report(partial(_call_command, verb, options), seconds, default_result)
+        status = _report(partial(_call_command, verb, options), seconds, default_result)
+    # After a Ctrl-C, a loop must not go on to its next kill. sudo may pass it on as kill(1) would.
+    interrupt = signal.sigtimedwait([signal.SIGINT], 0)
+    if interrupt and (interrupt.si_code == _SI_KERNEL or "SUDO_UID" in os.environ):
+        _raise_sigint()
+    return status
 
 
 def _installed_main() -> None:
@@ -4903,4 +5013,5 @@ def _parse_arguments(verb: str, words: list[str], argv: Optional[list[str]]) -> 
 
 
 if _IS_COMMAND:
+    atexit.unregister(_fail_as_a_cut)
     os._exit(_main())  # No output is buffered, and tearing Python down would take 10 ms.

@@ -1,5 +1,6 @@
 """Real units, and a real user manager. These run only in the guest."""
 
+import fcntl
 import json
 import os
 import re
@@ -16,14 +17,17 @@ from lab import (
     PROBE,
     ROOT,
     SCRIPT,
+    SLOW,
     assert_proven,
     eventually,
     in_mounts,
     mount_point,
     python,
     remove_cgroup,
+    state,
 )
 from network import IPV4
+from slow_exit import LARGE, starved
 from units import TESTER, pair_in, systemctl
 from watcher import Watcher
 
@@ -117,6 +121,43 @@ def test_the_deadline_holds_when_supervisor_and_keeper_both_die(lab):
     assert process.tree[0].running() and process.tree[0].dead(30)
 
 
+def test_the_backstop_does_not_cut_short_a_slow_exit_at_the_deadline(lab):
+    process = lab.running(LARGE, "--timeout", 20)
+    with starved(lab, process.tree[0]):
+        eventually(lambda: not process.tree[0].running())
+        assert not process.tree[0].dead(8 / SLOW)
+    lab.result(process).proven(status=124)
+
+
+@pytest.mark.parametrize("how", ["--pid", "--cgroup"])
+def test_a_target_that_is_stuck_with_its_mmap_lock_stops_no_fork(lab, how):
+    """It writes to a mapped file on a filesystem that is frozen for a snapshot."""
+    assert os.path.ismount(ROOT)  # This is the guest's own scratch disk.
+    (mapped := ROOT / "mapped").write_bytes(bytes(4096))
+    lab.undo.callback(mapped.unlink), os.sync()
+    code = f"""
+        memory = mmap.mmap(os.open("{mapped}", os.O_RDWR), 4096); memory[0]
+        print(os.getpid(), flush=True); input(); memory[0] = 1; idle()"""
+    unit = ["systemd-run", "-q", "--scope", "-u", "eggtest-pinned", "-pAllowedCPUs=0"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    process = lab.start([*unit, *python(code)], **pipes)
+    held, tool = lab.hold(int(process.stdout.readline())), lab.public_tool()
+    disk = os.open(ROOT, os.O_RDONLY)
+    lab.undo.callback(os.close, disk)
+    fcntl.ioctl(disk, 0xC0045877)  # FIFREEZE
+    try:
+        process.stdin.write(b"\n")
+        eventually(lambda: state(held.pid) == "D")
+        target = held.pid if how == "--pid" else "/system.slice/eggtest-pinned.scope"
+        kill = lab.launch("kill", how, target, tool=tool)
+        assert lab.hold(kill.pid).dead(15) and not held.dead()
+        subprocess.run(["true"], check=True)
+    finally:
+        fcntl.ioctl(disk, 0xC0045878)  # FITHAW
+    assert lab.result(kill).failed(1, "capture_incomplete")["target_pids"] == [held.pid]
+    assert held.dead(10)
+
+
 def start_from_manual(lab, name, command, changes):
     units = re.findall(r"(?s)```ini\n(.*?)```", (ROOT / "SPEC.md").read_text())
     (unit,) = (unit for unit in units if command in unit)
@@ -168,8 +209,8 @@ def test_the_model_server_in_the_manual(lab):
 
     eventually(lambda: "the hog ended with 9" in log())
     systemctl("stop", "eggtest-chat")
-    state = systemctl("show", "-pActiveState,Result", "eggtest-chat").split()
-    assert sorted(state) == ["ActiveState=inactive", "Result=success"]
+    shown = systemctl("show", "-pActiveState,Result", "eggtest-chat").split()
+    assert sorted(shown) == ["ActiveState=inactive", "Result=success"]
     line = eventually(lambda: re.search(r'(?m)^.*"mode": "run".*', log()))
     assert_proven(receipt := json.loads(line[0]))
     assert (receipt["placement"], receipt["ended_within_grace"]) == ("nested", True)

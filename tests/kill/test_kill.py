@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from debugger import debug
 from intercept import Intercepted, once
-from lab import eventually, remove_cgroup, state, threads_in
+from lab import SYSTEMD, eventually, remove_cgroup, state, threads_in
 from wrappers import kill_slowly
 
 FORKER = """
@@ -253,7 +253,7 @@ def test_a_unit_that_its_manager_removes_at_once(lab):
     lab.workload(TREES["hostile name"], cgroup=unit)
     held = lab.hold_all()
     hook = once(
-        lambda call: call.name == "pread" and call.path.endswith("cgroup.events"),
+        lambda call: call.path.endswith("cgroup.events") and not threads_in(unit),
         lambda _: eventually(lambda: remove_cgroup(unit)) and None,
     )
     receipt = Intercepted(lab, hook, "kill", "--cgroup", unit).result().proven()
@@ -282,6 +282,25 @@ def test_a_process_that_hides_by_moving_within_its_unit(lab):
 
 def test_an_empty_cgroup(lab):
     assert lab.tool("kill", "--cgroup", lab.work).proven()["target_processes"] == 0
+
+
+@pytest.mark.parametrize("name", ["job.service", "job.scope/below"])
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_an_empty_unit_is_refused(lab, name, flags):
+    (cgroup := lab.work / name).mkdir(parents=True)
+    receipt = lab.tool("kill", "--cgroup", cgroup, *flags).failed(3, "no_such_process")
+    assert receipt["result"] == "REFUSED"
+
+
+@pytest.mark.skipif(SYSTEMD, reason="there, systemd makes the cgroup")
+@pytest.mark.parametrize("limit, value", [("depth", 0), ("depth", 1), ("descendants", 2)])
+def test_a_limit_on_cgroups_is_named_and_spares_no_target(lab, limit, value):
+    (lab.home / f"cgroup.max.{limit}").write_text(str(value))
+    process = lab.workload("ready(); idle()")
+    killed = lab.tool("kill", "--pid", process.pid).failed(1, "canary_lost")
+    refused = lab.run("--", "true").failed(125, "system_error")
+    assert all(f"cgroup.max.{limit}" in receipt["reason"] for receipt in (killed, refused))
+    assert process.held.dead(10) and refused["result"] == "REFUSED"
 
 
 def test_a_dry_run_lists_and_signals_nothing(lab, kill):

@@ -43,6 +43,25 @@ def test_a_task_that_will_not_die(lab, how):
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 
+def test_a_second_kill_of_a_unit_is_no_success_while_the_first_has_a_survivor(lab):
+    (unit := lab.work / "job.service").mkdir()
+    with unkillable(lab, lab.workload(IDLE, cgroup=unit).held):
+        lab.tool("kill", "--cgroup", unit).failed(1, "survivors")
+        lab.tool("kill", "--cgroup", unit).failed(3, "no_such_process")
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
+def test_a_unit_that_is_emptied_as_the_kill_begins_is_no_success(lab):
+    def take(_):
+        (lab.work / "cgroup.procs").write_text(str(process.pid))
+
+    (unit := lab.work / "job.service").mkdir()
+    process = lab.workload(IDLE, cgroup=unit)
+    hook = once(lambda call: call.name == "mkdir", take)
+    Intercepted(lab, hook, "kill", "--cgroup", unit).result().failed(1, "no_such_process")
+    assert process.held.running()
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_canary_that_is_killed_or_stopped(lab, number):
     def hit_the_keeper(_):

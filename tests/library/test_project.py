@@ -1,7 +1,9 @@
 """The shape of the file, and that the manual keeps up with it."""
 
 import ast
+import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -100,6 +102,23 @@ def test_part_1_is_a_tool_by_itself(lab):
     for words in (["kill", "--pid", lab.bystander.pid], ["run", "--", "true"], []):
         result = lab.tool(*words, tool=tool)
         assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize("part", range(2, 9))
+def test_a_copy_that_is_cut_short_fails_as_a_command(lab, part):
+    (cut := lab.dir / "cut.py").write_text(SOURCE.partition(f"# ==== {part}")[0])
+    for words in (["kill", "--pid", lab.bystander.pid], ["run", "--", "true"]):
+        result = lab.tool(*words, tool=[*TOOL[:-1], cut])
+        assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+        assert "use the whole file" in result.err
+
+
+def test_the_tun_ioctls_have_powerpcs_numbers_there(monkeypatch):
+    """They are from the kernel's headers for that architecture."""
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(["", "", "", "", "ppc64le"]))
+    names = runpy.run_path(str(SCRIPT))
+    numbers = [names[f"_TUNSET{what}"] for what in ("IFF", "PERSIST", "LINK")]
+    assert numbers == [0x800454CA, 0x800454CB, 0x800454CD]
 
 
 def test_preflight_and_the_probe_run_no_line_below_part_1(lab):

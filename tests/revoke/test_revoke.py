@@ -145,6 +145,31 @@ def test_a_repeat_finds_the_survivor_that_the_first_try_moved(lab):
     eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 
+@pytest.mark.skipif(SYSTEMD, reason="systemd removes an empty scope")
+def test_a_run_that_is_empty_is_skipped(lab):
+    process = serve(lab, command=CAT)
+    with unkillable(lab, process.held):
+        lab.tool(*REVOKE).failed(1, "approval")
+    assert lab.result(process).status == 137
+    receipt = lab.tool(*REVOKE).receipt
+    assert (receipt["result"], receipt["kills"]) == ("REVOKED", [])
+    eventually(lambda: all(map(remove_cgroup, lab.leftovers())))
+
+
+@pytest.mark.intercepts
+def test_a_run_that_another_kill_takes_meanwhile_is_followed(lab):
+    def take(_):
+        lab.tool("kill", "--pid", process.held.pid).failed(1, "survivors")
+
+    process = serve(lab, command=CAT)
+    hook = once(lambda call: call.name == "openat" and call.path.endswith("/cgroup.kill"), take)
+    with unkillable(lab, process.held):
+        kills = Intercepted(lab, hook, *REVOKE).result().failed(1, "approval")["kills"]
+        assert [kill["pids"] for kill in kills] == [[process.held.pid]]
+    assert lab.result(process).status == 137
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
+
+
 @pytest.mark.intercepts
 def test_a_survivor_stays_where_it_is_if_its_mark_cannot_go_with_it(lab):
     process = serve(lab, command=CAT)

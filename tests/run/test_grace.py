@@ -167,6 +167,16 @@ def test_a_workload_that_ignores_the_warning_is_killed_after_the_grace(lab):
     assert ending(lab.result(process).proven(status=143)) == ("signal", False, 1)
 
 
+@pytest.mark.parametrize("code, grace", [(OBEDIENT, "1h"), (STUBBORN, 1)], ids=["obeys", "stays"])
+def test_a_command_that_a_manager_has_moved_gets_its_grace(lab, code, grace):
+    process = lab.running(f"{code}ready(); idle()", "--grace", grace)
+    (lab.work / "cgroup.procs").write_text(str(process.tree[0].pid))
+    process.terminate()
+    result = lab.result(process)
+    assert result.proven(status=143)["ended_within_grace"] is (code == OBEDIENT)
+    assert result.out == "SIGTERM\n" and process.tree[0].dead()
+
+
 def test_a_grace_does_not_poll_and_a_second_signal_ends_it(lab):
     def switches():
         lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()

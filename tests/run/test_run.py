@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from debugger import debug
 from intercept import Intercepted, once
-from lab import SYSTEMD, eventually, python, state
+from lab import SYSTEMD, eventually, mount_point, python, state
 from terminal import Terminal
 
 DAEMON = """
@@ -202,6 +202,53 @@ def test_an_operator_kills_its_cgroup(lab):
     lab.tool("kill", "--cgroup", process.owned / "target").proven()
     assert lab.result(process).proven(status=137)["trigger"] == "operator"
     assert all(each.dead() for each in process.tree) and lab.tidy()
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("killer, trigger", [("the kernel", "exit"), ("eggcracker", "operator")])
+def test_a_sigkill_is_put_down_to_an_operator_only_if_one_was_seen(lab, is_moved, killer, trigger):
+    process = lab.running("ready(); idle()")
+    (command,) = process.tree
+    if is_moved:
+        (lab.work / "cgroup.procs").write_text(str(command.pid))
+    if killer == "eggcracker":
+        lab.tool("kill", "--pid", command.pid).proven()
+    command.signal(signal.SIGKILL)
+    receipt = lab.result(process).receipt
+    assert (receipt["trigger"], receipt["exit_status"]) == (trigger, 137)
+
+
+def test_a_run_whose_keeper_an_operator_has_killed_did_not_exit(lab):
+    process = lab.running("ready(); idle()")
+    lab.tool("kill", "--pid", process.keeper.pid).proven()
+    result = lab.result(process)
+    assert (result.status, result.receipt["trigger"]) == (125, None)
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("flags", [[], ["--tasks", 9]])
+@pytest.mark.parametrize("leaf", ["keeper", "target"])
+def test_a_keeper_that_is_killed_as_the_run_starts_leaves_no_cgroup(lab, leaf, flags):
+    def kill_keeper(call):
+        keeper = lab.hold(int(Path(f"/proc/{call.pid}/task/{call.pid}/children").read_text()))
+        keeper.signal(signal.SIGKILL)
+        assert keeper.dead(10)
+
+    hook = once(lambda call: call.name == "mkdir" and call.path.endswith(leaf), kill_keeper)
+    result = Intercepted(lab, hook, "run", "--user", lab.uid, *flags, "--", "echo", "ran").result()
+    assert (result.status, result.out, result.receipt["result"]) == (125, "", "REFUSED")
+    assert result.receipt["cleanup_complete"] and not lab.leftovers()
+
+
+def test_under_a_strict_umask_it_can_read_its_own_cgroups(lab):
+    code = f"""
+        for row in open("/proc/self/cgroup").read().splitlines():
+            _, controller, name = row.split(":")
+            mount = {{"": "{mount_point()}", "pids": "{mount_point("pids")}"}}.get(controller)
+            if mount:
+                print(open(f"{{mount}}{{name}}/cgroup.procs").read() == f"{{os.getpid()}}\\n")"""
+    result = lab.run("--tasks", 9, "--", *python(code), umask=0o077)
+    assert result.proven("EXITED") and set(result.out.split()) == {"True"}
 
 
 @pytest.mark.parametrize("ending", ["exit", "signal"])

@@ -3,10 +3,12 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 
 import pytest
-from lab import SLOW, in_mounts, python
+from freezer import unkillable
+from lab import SLOW, SYSTEMD, eventually, in_mounts, python, remove_cgroup, threads_in
 from terminal import Terminal
 
 REOPEN = "echo out >/dev/stdout && echo err >/dev/stderr && head -1 /dev/stdin"
@@ -69,6 +71,21 @@ def test_it_never_gets_roots_script_in_place_of_the_terminal(lab, login, feed):
     job = [*lab.public_tool(), "run", "--quiet", "--", "readlink", "/proc/self/fd/0"]
     (lab.dir / "script").write_text(f"{shlex.join(map(str, job))} </dev/tty\necho rest.\n")
     assert login(feed).read_until("rest.").strip() in ("/dev/null", "/dev/tty")
+
+
+@pytest.mark.needs("sudo")
+def test_ctrl_c_stops_a_loop_of_kills(lab, login):
+    """The first kill is slow and unproven, which is when people press it."""
+    first, second = (lab.workload("ready(); idle()") for _ in range(2))
+    kill = shlex.join(["sudo", *map(str, lab.public_tool()), "kill"])
+    script = f"(echo {first.pid}; echo {second.pid}) | while read p; do {kill} --pid $p; done"
+    with unkillable(lab, first.held):
+        terminal = login(f"exec bash -c {shlex.quote(script)}")
+        eventually(lambda: first.pid not in threads_in(lab.work))
+        terminal.type("\x03")
+        assert terminal.receipt()["result"] == "UNPROVEN"
+        assert terminal.process.wait(30 * SLOW) == -signal.SIGINT and second.held.running()
+    eventually(lambda: SYSTEMD or all(map(remove_cgroup, lab.leftovers())))
 
 
 def test_each_pipe_can_be_reopened(lab):

@@ -12,8 +12,9 @@ import termios
 import tty
 
 import pytest
-from intercept import Intercepted
-from lab import PYTHON, SCRIPT, SLOW, assert_proven, eventually, python, state
+from intercept import Intercepted, once
+from lab import PYTHON, SCRIPT, SLOW, TOOL, assert_proven, eventually, python, state
+from puppets import fields
 from terminal import Terminal
 
 IDLE = "ready(); idle()"
@@ -142,6 +143,24 @@ def test_ctrl_c_stops_a_scripts_loop(lab, terminal, flags):
     terminal.type(CTRL_C)
     assert script.wait(30 * SLOW) == -signal.SIGINT
     assert not (lab.dir / "went-on").exists() and lab.tidy()
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("moment, result", [("mkdir", "REFUSED"), ("write", "TERMINATED")])
+def test_after_ctrl_c_a_kill_is_refused_or_finished_and_dies_of_it(lab, terminal, moment, result):
+    def is_moment(call):
+        return call.name == moment == "mkdir" or call.is_write("cgroup.kill")
+
+    def press(call):
+        terminal.type(CTRL_C)
+        eventually(lambda: int(fields(f"/proc/{call.pid}/status")["ShdPnd"], 16) & 2)
+
+    process, hook = lab.workload(IDLE), once(is_moment, press)
+    tool = ["/usr/bin/setsid", "--ctty", *TOOL]
+    ended = Intercepted(lab, hook, "kill", "--pid", process.pid, tool=tool, stdin=terminal.device)
+    ended = ended.result()
+    assert (ended.status, ended.receipt["result"]) == (-signal.SIGINT, result)
+    assert process.held.running() if result == "REFUSED" else process.held.dead()
 
 
 # ---- A standard error that the command has filled ----
