@@ -2832,7 +2832,7 @@ _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _parsed: dict[tuple[object, str], object] = {}
 
 
-def _cached(parse: Callable[[int], _T], fd: int) -> _T:
+def _cached(parse: Callable[..., _T], fd: int, *more: object) -> _T:
     """Parse each content once, however often it is opened."""
     info = os.fstat(fd)
     key = parse, _file_identity(info)
@@ -2840,7 +2840,7 @@ def _cached(parse: Callable[[int], _T], fd: int) -> _T:
         return cast(_T, _parsed[key])
     # The clock of ctime is coarse, so a file that has just changed could change again unseen.
     is_settled = time.time() - info.st_ctime > 0.05
-    answer = parse(fd)
+    answer = parse(fd, *more)
     if len(_parsed) >= _REMEMBERED_FILES:
         _parsed.clear()
     if is_settled:
@@ -2933,41 +2933,41 @@ class _Build(NamedTuple):
     runtime: str
     defines: Iterable[bytes] = ()
     strings: Iterable[bytes] = ()  # These are near the start of a read-only segment.
-    search_size: int = _MIB
-    # It links this library. That quick test spares most files the search for strings.
-    links: bytes = b""
+    links: Iterable[bytes] = ()
 
 
 _BUILDS = [
     _Build("llama", defines=[b"llama_decode", b"llama_model_load_from_file"]),
     # llama.cpp used this name in 2024.
     _Build("llama", defines=[b"llama_decode", b"llama_load_model_from_file"]),
-    # A static build has no symbols. In llama-server, web pages come before these strings.
-    _Build("llama", strings=[b"%s.attention.head_count_kv", b"GGML_ASSERT"], search_size=32 * _MIB),
+    # A static build has no symbols.
+    _Build("llama", strings=[b"%s.attention.head_count_kv", b"GGML_ASSERT"]),
     _Build("ggml", defines=[b"ggml_graph_compute"]),
     _Build("ollama", defines=[b"llamaLog"]),
     # From 0.30, Ollama leaves inference to llama-server. This is Go's record of the main package.
     _Build("ollama-server", strings=[b"path\tgithub.com/ollama/ollama\n"]),
     _Build("pytorch", defines=[b"_ZN2at4_ops6matmul4callERKNS_6TensorES4_"]),
     _Build(
-        "vllm",
-        strings=[b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"],
-        search_size=4 * _MIB,
-        links=b"libtorch",
+        "vllm", strings=[b"silu_and_mul(Tensor", b"fused_add_rms_norm(Tensor"], links=[b"libtorch"]
     ),
 ]
 _OLLAMA = ("ollama", "ollama-server")
 
 
-def _runtimes_in(fd: int) -> set[str]:
+def _runtimes_in(fd: int, on_progress: Callable[[], None] = lambda: None) -> set[str]:
     """The runtimes that a file is a build of. A damaged file is none."""
     if os.pread(fd, 5, 0) != b"\x7fELF\x02":  # The 2 after the magic number means 64 bits.
         return set()
     try:
         elf = _Elf(fd)
-        found = {build.runtime for build in _BUILDS if elf.is_a(build)}
+        builds = list(filter(elf.has_symbols_of, _BUILDS))
     except (ArithmeticError, LookupError, struct.error):  # The file points outside itself.
         return set()
+    missing = {text for build in builds for text in build.strings}
+    for piece in elf.constants():
+        missing = {text for text in missing if text not in piece}
+        on_progress()
+    found = {build.runtime for build in builds if missing.isdisjoint(build.strings)}
     for ollama in _OLLAMA:
         # Ollama has llama.cpp's strings too, but it must not count as that, since it opens models
         # while it is idle.
@@ -3029,17 +3029,12 @@ class _Elf:
     def fields(self, layout: struct.Struct, table: int, index: int = 0) -> tuple[int, ...]:
         return layout.unpack(self.read_at(table + index * layout.size, layout.size))
 
-    def is_a(self, build: _Build) -> bool:
-        if build.links:
-            size = min(self.tags.get(_DT_STRSZ, 0), 4 * _MIB)
-            if not size or build.links not in self.read_at(self.tags[_DT_STRTAB], size):
-                return False
-        # A library with a SONAME has no web pages, and a GPU job maps gigabytes of those.
-        search_size = (
-            min(build.search_size, 4 * _MIB) if _DT_SONAME in self.tags else build.search_size
-        )
-        has_strings = (self.has_string(text, search_size) for text in build.strings)
-        return all(map(self.defines, build.defines)) and all(has_strings)
+    def has_symbols_of(self, build: _Build) -> bool:
+        return all(map(self.links, build.links)) and all(map(self.defines, build.defines))
+
+    def links(self, library: bytes) -> bool:
+        size = min(self.tags.get(_DT_STRSZ, 0), 4 * _MIB)
+        return size > 0 and library in self.read_at(self.tags[_DT_STRTAB], size)
 
     def defines(self, name: bytes) -> bool:
         """Look a symbol up in the GNU hash table. One that is only imported has no section."""
@@ -3064,15 +3059,16 @@ class _Elf:
                 break
         return False
 
-    def has_string(self, text: bytes, search_size: int) -> bool:
-        """Search the start of each read-only segment. One with code counts only if it comes last,
-        for then the linker has put the constants in it too."""
+    def constants(self) -> Iterator[bytes]:
+        """The start of each read-only segment, in pieces. One with code counts only if it comes
+        last, for then the linker has put the constants after the code, as it does on arm64."""
         read_only = [segment for segment in self.loaded if not segment.flags & _PF_W][:4]
         for segment in [each for each in read_only[:-1] if not each.flags & _PF_X] + read_only[-1:]:
-            pieces = _read_pieces(self.fd, segment.offset, min(segment.size, search_size))
-            if any(text in piece for piece in pieces):
-                return True
-        return False
+            # In llama-server, web pages come before the strings, and CUDA adds to the code.
+            size = (64 if segment.flags & _PF_X else 32) * _MIB
+            if _DT_SONAME in self.tags:  # Such a library has neither, and a GPU job maps gigabytes.
+                size = 4 * _MIB
+            yield from _read_pieces(self.fd, segment.offset, min(segment.size, size))
 
 
 # ==== 5 Approvals: records, what they bind, and revoke ============================================
@@ -3123,13 +3119,13 @@ class _Approvals:
         except OSError as error:
             raise Refused(f"{error}; check --state-dir") from error
 
-    def approve(self, name: str, launch: _Launch, models: Iterable[str]) -> _Json:
+    def approve(self, name: str, launch: _Launch, models: Collection[str]) -> _Json:
         path = self.path(name)
         if os.path.lexists(path):
             raise Refused(f"{name} is approved already; revoke it first", "approval")
         try:
             approved = _find_models(models)
-            _require_named_models(launch, approved)
+            _require_named_models([*_input_paths(launch.argv), *models], approved)
             record = _make_record(name, _make_binding(_with_one_program(launch), approved))
             text = json.dumps(record, indent=2)
             if not record["binding"]["executable"]:
@@ -3445,20 +3441,33 @@ def _find_models(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _require_named_models(launch: _Launch, approved: set[str]) -> None:
-    """Refuse a command that names a model which is not approved, since `watch` would kill it.
-    A folder counts if it holds models, and none of them is approved."""
-    for name in _input_paths(launch.argv):
-        paths = [name]
-        if os.path.isdir(name):
-            paths = [f"{name}/{entry}" for entry in _list_folder(name)[:_MAX_ENTRIES]]
-        models = set()
-        for path in paths:
-            model = _model_at(path)
-            if model and model.content is _Content.WEIGHTS:
-                models.add(os.path.realpath(path))
-        if models and models.isdisjoint(approved):
-            raise Refused(f"the command names the model {name}; add it to --model", "bad_value")
+def _require_named_models(words: Iterable[str], approved: set[str]) -> None:
+    """Refuse words that name a model which is not approved, since `watch` would kill the command
+    for it. A folder counts if it holds models, and none of them is approved."""
+
+    def is_missing(*paths: str) -> bool:
+        models = {path: _model_at(path) for path in paths}
+        weights = [path for path, one in models.items() if one and one.content is _Content.WEIGHTS]
+        return bool(weights) and approved.isdisjoint(map(os.path.realpath, weights))
+
+    missing: set[str] = set()
+    for word in words:
+        if not os.path.isdir(word):
+            missing.update(filter(is_missing, _files_meant_by(word)))
+        elif is_missing(*(f"{word}/{entry}" for entry in _list_folder(word)[:_MAX_ENTRIES])):
+            missing.add(word)
+    if missing:
+        reason = f"the command would load {', '.join(sorted(missing))}; add that to --model"
+        raise Refused(reason, "bad_value")
+
+
+def _files_meant_by(word: str) -> Iterator[str]:
+    """A word may list files, as in a.gguf,b.gguf:0.5. One shard of a model stands for them all."""
+    for name in [word] if os.path.exists(word) else re.split(r"(?::[-+.\de]+)?(?:,|$)", word):
+        yield name
+        shard = re.fullmatch(r"(.*-)\d{5}(-of-(00\d{3})\.(?:gguf|safetensors))", name)
+        if shard:
+            yield from (f"{shard[1]}{number + 1:05}{shard[2]}" for number in range(int(shard[3])))
 
 
 def _require_capabilities(purpose: str, *names: str) -> None:
@@ -3508,23 +3517,32 @@ from collections import OrderedDict, deque
 _SWEEP_SECONDS = 15
 _TURN_SECONDS = 0.1  # After this long, a new worker takes over the queue.
 _HANG_SECONDS = 1.0  # After this long without progress, a read counts as hung.
+_SWEEP_SLICE_SECONDS = 0.01  # A sweep has the worker for this long at a time.
+_PAUSE_SECONDS = 0.5  # An open after so long a pause may be the start of a load.
+_MAX_REPORTS = 32  # A dry run reports this many models of one workload.
 _Task = Callable[[], None]
 
 
 class _Observer:
     """The observer of `scan` runs `sweep_once`, and that of `watch` runs `watch`."""
 
-    def __init__(self, uids: set[int], approvals: _Approvals, groups: list[int]) -> None:
+    def __init__(
+        self, uids: set[int], approvals: _Approvals, groups: list[int], dry_run: bool = False
+    ) -> None:
         self.uids = uids
         self.approvals = approvals
         self.groups = groups  # The first of these fanotify groups gives handles. There may be none.
+        self.dry_run = dry_run  # The first unapproved model is then not the last that matters.
+        self.sends_every_runtime = True  # After its first sweep, `watch` wants only what to kill.
         self.outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.on_hang: dict[int, _Task] = {}  # If the turn of this pid hangs, this is done for it.
         self.queue = _Queue()
         self.mounts = _Mounts(self)
         self.histories: dict[int, dict[tuple[int, int], _History]] = {}
         self.digests: dict[str, str] = {}  # These are the SHA-256 of models, by their identity.
-        self.hashing: dict[str, float] = {}  # An unfinished hash has the time of its last progress.
+        self.hashing: dict[str, float] = {}  # An unfinished hash has the clock of its progress.
         self.sweep_cache = _Cache({}, {})
+        self.sweep_began = 0  # This is in clock ticks since boot.
         self.sweep_wanted = threading.Event()
 
     def sweep_once(self) -> None:
@@ -3540,6 +3558,7 @@ class _Observer:
             self.sweep()
             _wait_until(self.queue.is_idle, 1)
             self.send("swept")
+            self.sends_every_runtime = False
             time.sleep(1)
             self.sweep_wanted.wait(_SWEEP_SECONDS - 1 if self.groups else 0)
 
@@ -3552,8 +3571,11 @@ class _Observer:
         self.start_thread(task)
         next_check = 0.0
         while True:
+            began = monotonic()
             with suppress(queue.Empty):
                 _send_json(channel, self.outbox.get(timeout=_TURN_SECONDS))
+            # If that took longer than it should, the other threads may have had no CPU either.
+            self.queue.clock += min(monotonic() - began, _TURN_SECONDS)
             workers = [worker.replaced_if_stuck() for worker in workers]
             if monotonic() > next_check:
                 next_check = monotonic() + _HANG_SECONDS / 2
@@ -3579,7 +3601,7 @@ class _Observer:
     def sweep(self) -> None:
         """Give each process a turn, and wait until the last of those has begun."""
         self.sweep_wanted.clear()
-        self.sweep_cache = _Cache({}, {})
+        self.sweep_cache, self.sweep_began = _Cache({}, {}), _ticks_since_boot()
         for pid in list(self.histories):
             if _is_gone(f"/proc/{pid}"):
                 self.histories.pop(pid, None)
@@ -3592,13 +3614,20 @@ class _Observer:
         return partial(self.take_turn, *self.queue.get())
 
     def take_turn(self, pid: int, is_sweep: bool) -> None:
-        next_turn, known = inf, self.sweep_cache if is_sweep else _Cache({}, {})
+        known = self.sweep_cache if is_sweep else _Cache({}, {})
         try:
-            if self.in_scope(pid) and (not is_sweep or _may_have_runtime(pid, known)):
-                next_turn = _Turn(self, self.history_of(pid), known).take(is_sweep)
+            if self.in_scope(pid) and (not is_sweep or self.may_have_runtime(pid)):
+                history = self.history_of(pid)
+                self.queue.finish(pid, _Turn(self, history, known).take(is_sweep), history.woke)
+                return
         except OSError as error:
             self.report_uninspected(pid, _short_text(error))
-        self.queue.finish(pid, next_turn)
+        self.queue.finish(pid)
+
+    def may_have_runtime(self, pid: int) -> bool:
+        """The quick test of a sweep. Most processes have no runtime, and need no more than this."""
+        reader = _Reader(pid, self.sweep_cache, partial(self.queue.note_progress, pid))
+        return bool(reader.runtimes() or reader.problems)
 
     def in_scope(self, pid: int) -> bool:
         return pid != os.getpid() and (not self.uids or _effective_uid(pid) in self.uids)
@@ -3620,10 +3649,13 @@ class _Observer:
         with self.queue.lock:
             for pid, progress in list(turns.items()):
                 if _is_gone(f"/proc/{pid}"):  # The next process with this pid must get its turns.
-                    self.queue.finish(pid, inf)
-                elif monotonic() - progress > _HANG_SECONDS:
+                    self.queue.finish(pid)
+                elif self.queue.clock - progress > _HANG_SECONDS:
                     turns[pid] = inf
-                    self.send("uninspected", pid=pid, reason="reading it hangs")
+                    with suppress(ProcessLookupError):
+                        if self.in_scope(pid):
+                            self.send("uninspected", pid=pid, reason="reading it hangs")
+                            self.on_hang.pop(pid, lambda: None)()
 
     def report_lost_events(self, **whose: int) -> None:
         self.sweep_wanted.set()
@@ -3664,43 +3696,58 @@ class _Queue:
     def __init__(self) -> None:
         self.lock = threading.Condition()
         self.due: dict[int, float] = {}  # Each has the time at which it wants its turn.
+        self.woke: dict[int, float] = {}  # Each has the time of its first open after a pause.
+        self.is_newests_turn = itertools.cycle([True, False])
         self.unswept: deque[int] = deque()
-        self.last_swept = 0.0
-        # An unfinished turn has the time of its last progress, or `inf` once it is reported hung.
+        self.slice_end = 0.0  # The sweep has every turn until then, and waits in line from then.
+        self.clock = 0.0  # This counts only the seconds in which the observer could run.
+        # An unfinished turn has the clock of its last progress, or `inf` once it is reported hung.
         self.turns: dict[int, float] = {}
 
-    def put(self, pid: int, when: float) -> None:
+    def put(self, pid: int, when: float, woke: float) -> None:
         with self.lock:
-            if when < self.due.get(pid, inf):
-                self.due[pid] = when
+            if when < inf:
+                self.due[pid] = min(when, self.due.get(pid, inf))
+                self.woke[pid] = max(woke, self.woke.get(pid, woke))
             self.lock.notify()
 
     def get(self) -> tuple[int, bool]:
-        """Wait for the next pid, and say whether it is the sweep's. After each of its turns the
-        sweep goes to the back of the queue, so that it neither delays the others nor starves."""
+        """Wait for the next pid, and say whether it is the sweep's. Every other turn goes to the
+        process that woke last, so that a new load waits behind no backlog. The rest go to the one
+        that has waited longest, or to the sweep if that has waited longer."""
         with self.lock:
             while True:
-                waiting = [(when, pid) for pid, when in self.due.items() if pid not in self.turns]
-                when, pid = min(waiting, default=(inf, 0))
-                is_sweep = bool(self.unswept) and self.last_swept < when
-                if is_sweep:
-                    pid, self.last_swept = self.unswept.popleft(), monotonic()
-                elif when <= monotonic():
-                    del self.due[pid]
-                else:
-                    self.lock.wait(min(when - monotonic(), _SWEEP_SECONDS))
+                now = monotonic()
+                if self.unswept and now < self.slice_end:
+                    pid = self.unswept.popleft()
+                    if pid not in self.turns:
+                        self.note_progress(pid)
+                        return pid, True
                     continue
-                if pid not in self.turns:
-                    self.note_progress(pid)
-                    return pid, is_sweep
+                waiting = {pid: when for pid, when in self.due.items() if pid not in self.turns}
+                earliest = min(waiting.values(), default=inf)
+                if earliest <= now and next(self.is_newests_turn):
+                    ready = (pid for pid in waiting if waiting[pid] <= now)
+                    return self.begin(max(ready, key=self.woke.__getitem__)), False
+                if self.unswept and self.slice_end < earliest:
+                    self.slice_end = now + _SWEEP_SLICE_SECONDS
+                elif earliest <= now:
+                    return self.begin(min(waiting, key=self.due.__getitem__)), False
+                else:
+                    self.lock.wait(min(earliest - now, _SWEEP_SECONDS))
+
+    def begin(self, pid: int) -> int:
+        del self.due[pid], self.woke[pid]
+        self.note_progress(pid)
+        return pid
 
     def note_progress(self, pid: int) -> None:
-        self.turns[pid] = monotonic()
+        self.turns[pid] = self.clock
 
-    def finish(self, pid: int, next_turn: float) -> None:
+    def finish(self, pid: int, next_turn: float = inf, woke: float = -inf) -> None:
         with self.lock:
             self.turns.pop(pid, None)
-            self.put(pid, next_turn)
+            self.put(pid, next_turn, woke)
 
     def is_idle(self) -> bool:
         """Whether every turn is over, or has been reported as hung."""
@@ -3742,8 +3789,10 @@ class _History:
         self.unread: OrderedDict[_OpenedFile, int] = OrderedDict()  # The values are event masks.
         self.models_opened: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_MODELS)
         self.models_read: deque[_Model] = deque(maxlen=_REMEMBERED_MODELS)
+        self.reported: set[str] = set()  # A dry run has sent these paths of unapproved models.
         self.has_runtime = False
-        self.last_open = self.last_evidence = self.rest_until = -inf
+        self.plain_code_size: Optional[list[str]] = None  # With this much code it had no runtime.
+        self.woke = self.last_open = self.last_evidence = self.rest_until = -inf
         self.next_look = inf
         self.failed_looks = 0
 
@@ -3825,8 +3874,11 @@ class _Listener:
                 self.observer.report_lost_events(pid=pid)
         while len(history.unread) > limit:
             history.unread.popitem(last=False)
-        history.last_open = monotonic()
-        self.observer.queue.put(pid, max(history.last_open, history.rest_until))
+        now = monotonic()
+        if now > history.last_open + _PAUSE_SECONDS:  # A data loader never pauses.
+            history.woke = now
+        history.last_open = now
+        self.observer.queue.put(pid, max(now, history.rest_until), history.woke)
 
 
 def _location_of(fd: int) -> tuple[str, int]:
@@ -3883,6 +3935,11 @@ class _Turn:
         """Return the time of its next turn. Until a look has shown a runtime, no file that the
         process has opened is read, because opening a file breaks a lease on it."""
         history = self.history
+        if len(history.reported) > _MAX_REPORTS:
+            history.unread.clear()
+            return inf
+        if is_sweep:
+            history.plain_code_size = None
         if history.has_runtime and self.read_opens():
             history.next_look = history.last_evidence = monotonic()
         if is_sweep or not history.has_runtime or history.next_look <= monotonic():
@@ -3892,7 +3949,10 @@ class _Turn:
     def look(self) -> float:
         """Look at the process, and return the time of the next look."""
         history, began, reader = self.history, monotonic(), self.reader_of(self.pid)
-        runtimes = reader.runtimes()
+        # A process gains a runtime only by mapping code, so most looks need read only this.
+        code_size = re.findall(r"\nVm(?:Exe|Lib):.*", _read_proc(reader.task, "status"))
+        runtimes = set() if code_size == history.plain_code_size else reader.runtimes()
+        history.plain_code_size = None if runtimes or reader.problems else code_size
         history.has_runtime = bool(runtimes)
         # A busy process with no runtime gets about a tenth of the worker's time.
         rest = 0.001 if runtimes else min(10 * (monotonic() - began), 0.01)
@@ -3944,7 +4004,8 @@ class _Turn:
         model = self.read_model(fd)
         if model:
             self.history.note_model(mask, model)
-        return bool(model or _cached(_runtimes_in, fd))
+            return model.path not in self.history.reported
+        return bool(_cached(_runtimes_in, fd, self.note_progress))
 
     def read_model(self, fd: int) -> Optional[_Model]:
         """The model in a file. If an approval needs its hash, that is made while it is open."""
@@ -3959,7 +4020,7 @@ class _Turn:
         hashing, digests = self.observer.hashing, self.observer.digests
 
         def note_progress() -> None:
-            hashing[identity] = monotonic()
+            hashing[identity] = self.observer.queue.clock
             self.note_progress()
 
         if identity not in hashing and identity not in digests:
@@ -3979,9 +4040,9 @@ class _Turn:
             raise OSError(f"its approval could not be read: {error}") from error
 
     def judge_process(self, reader: "_Reader", runtimes: set[str]) -> bool:
-        """Report a process that has a runtime, unless the verdict is still open. Say whether it is
-        an unapproved match."""
-        allowance, shared, is_unapproved = self.allowance(), runtimes, False
+        """Report a process that has a runtime, unless the verdict is still open. Say whether that
+        settles it: one unapproved model does, unless this is a dry run."""
+        allowance, shared, reported = self.allowance(), runtimes, self.history.reported
         found: _Json = {
             "pid": self.pid,
             "uid": _effective_uid(self.pid),
@@ -3993,21 +4054,40 @@ class _Turn:
         in_sight = reader.models(runtimes, allowance, self.read_model)
         for model in itertools.chain(self.history.models_read, in_sight):
             profile = reader.profile(runtimes, model)
-            if profile:
-                found.update(_evidence(reader.task, profile, model))
-                shared = {*profile.runtimes, *profile.servers}
-                is_unapproved = self.is_unapproved(reader, model, allowance)
-            if is_unapproved:  # We stop here, since a later file might hang.
-                found.update(approved=False, why_unapproved=allowance.why_not)
-                break
-        top = self.find_top(frozenset(shared))
-        found.update(top_pid=top.pid, cgroup=_run_containing(_cgroup_folder("", self.pid)))
+            if not profile or model.path in reported:
+                continue
+            found.update(_evidence(reader.task, profile, model))
+            shared = {*profile.runtimes, *profile.servers}
+            if self.is_unapproved(reader, model, allowance):
+                verdict = {"approved": False, "why_unapproved": allowance.why_not}
+                self.report(reader, runtimes, shared, {**found, **verdict})
+                if self.observer.dry_run:
+                    reported.add(model.path)
+                if not self.observer.dry_run or len(reported) > _MAX_REPORTS:
+                    return True  # We stop here, since a later file might hang.
+        is_open = reader.problems or self.waits_for_hash
+        if self.observer.sends_every_runtime and not (is_open or reported):
+            self.report(reader, runtimes, shared, found)
+        return False
+
+    def report(self, reader: "_Reader", runtimes: set[str], shared: set[str], found: _Json) -> None:
+        """Send a finding. Ancestors that have one of the `shared` runtimes are of its workload."""
+        match, run = self.history.process, _run_containing(_cgroup_folder("", self.pid))
+        # Most runtimes close a model once it is loaded. Ollama loads one only in a runner.
+        is_idle = not runtimes.isdisjoint(_OLLAMA) and _argv(reader.task)[1:2] != ["runner"]
         # After an exec, the runtime may be the old program's and the model the new one's.
-        if not (runtimes <= reader.runtimes() and _still_exists(self.history.process)):
+        if not (runtimes <= reader.runtimes() and _still_exists(match)):
             raise OSError("its mappings keep changing")
-        if is_unapproved or not (reader.problems or self.waits_for_hash):
-            self.observer.send("found", found=found, match=self.history.process, top=top)
-        return is_unapproved
+
+        def send(top: _ProcessId) -> None:
+            whole = {**found, "top_pid": top.pid, "cgroup": run}
+            self.observer.send("found", found=whole, match=match, top=top, is_idle=is_idle)
+
+        self.observer.on_hang[self.pid] = partial(send, match)  # An ancestor's file is no shelter.
+        try:
+            send(self.find_top(frozenset(shared)))
+        finally:
+            self.observer.on_hang.pop(self.pid, None)
 
     def is_unapproved(self, reader: "_Reader", model: _Model, allowance: _Allowance) -> bool:
         # An index is as approved as the shards that it leads to. Older approvals do not list it.
@@ -4020,7 +4100,7 @@ class _Turn:
         if digest or not _needs_hash(model, allowance):
             return digest not in allowance.digests
         # Another turn is computing the hash, and we wait for as long as that makes progress.
-        self.waits_for_hash = monotonic() - progress < _STEP_SECONDS
+        self.waits_for_hash = self.observer.queue.clock - progress < _STEP_SECONDS
         if not self.waits_for_hash:
             reader.problems.append(f"{model.path} could not be hashed")
         return False
@@ -4035,19 +4115,16 @@ class _Turn:
                 is_hung = self.observer.queue.turns.get(parent.pid) == inf
                 if is_hung or _effective_uid(parent.pid) != uid:
                     break
-                has_runtime = self.reader_of(parent.pid).runtimes() & runtimes
+                # The library of a newer process may have been rebuilt since the sweep.
+                is_swept = parent.started < self.observer.sweep_began
+                swept = self.observer.sweep_cache if is_swept else None
+                has_runtime = self.reader_of(parent.pid).runtimes(swept) & runtimes
                 if not has_runtime or _parent(line[-1].pid) != parent.pid:
                     break
                 line.append(parent)
         top = tops.get((line[-1], runtimes), line[-1])
         tops.update({(each, runtimes): top for each in line})
         return top
-
-
-def _may_have_runtime(pid: int, known: _Cache) -> bool:
-    """The quick test of a sweep. Most processes have no runtime, and need no more than this."""
-    reader = _Reader(pid, known, lambda: None)
-    return bool(reader.runtimes() or reader.problems)
 
 
 def _needs_hash(model: _Model, allowance: _Allowance) -> bool:
@@ -4101,6 +4178,7 @@ def _open_location(cleanup: ExitStack, task: int, path: str, inode: int) -> Opti
 # ---- What /proc shows of one process ----
 
 _ParseModel = Callable[[int], Optional[_Model]]
+_VLLM_CLIENT = r"\bvllm(\.entrypoints\.cli\.main)? (bench serve|chat|complete)( |$)"
 
 
 class _Reader:
@@ -4154,11 +4232,12 @@ class _Reader:
                 raise OSError("its mappings keep changing")
         return None
 
-    def runtimes(self) -> set[str]:
-        """The runtimes that the process has mapped executable."""
+    def runtimes(self, swept: Optional[_Cache] = None) -> set[str]:
+        """The runtimes that the process has mapped executable. A file in which this sweep found
+        none is not read, in case it has stalled. If that is out of date, it can only spare."""
 
         def parse(file: str, fd: int) -> set[str]:
-            runtimes = _cached(_runtimes_in, fd)
+            runtimes = _cached(_runtimes_in, fd, self.on_progress)
             # Another file may have been mapped at that range since we read the list.
             if str(os.fstat(fd).st_ino) == file.split()[1]:
                 self.known.runtimes[file] = runtimes
@@ -4166,6 +4245,8 @@ class _Reader:
 
         found = set()
         for file, addresses in self.mappings("..x").items():
+            if swept and swept.runtimes.get(file) == set():
+                continue
             runtimes = self.known.runtimes.get(file)
             if runtimes is None:
                 runtimes = self.examine_mapping(file, addresses, partial(parse, file))
@@ -4197,10 +4278,13 @@ class _Reader:
 
     def named_paths(self, runtimes: set[str]) -> Iterator[tuple[str, str]]:
         """Each argument that may name a model, with a path from here to that file."""
-        for word in _input_paths(_argv(self.task)):
+        argv = _argv(self.task)
+        # While vLLM serves, only the name of the folder is left. Its clients name one too.
+        is_client = re.search(_VLLM_CLIENT, " ".join(argv).partition(" --")[0])
+        for word in _input_paths(argv):
             path = f"/proc/{self.task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             yield word, path
-            if "vllm" in runtimes:  # While vLLM serves, only the name of the folder is left.
+            if "vllm" in runtimes and not is_client:
                 with self.noting_errors():
                     for name in _list_folder(path, os.O_NOATIME)[:_MAX_ENTRIES]:
                         yield word, f"{path}/{name}"
@@ -4339,7 +4423,9 @@ class _Mounts:
         for mount in self.visible:
             if mount.device not in marked and mount not in self.unmarkable:
                 thread = self.observer.start_thread(partial(self.mark, mount))
-                thread.join(_HANG_SECONDS)
+                limit = self.observer.queue.clock + _HANG_SECONDS
+                while thread.is_alive() and self.observer.queue.clock < limit:
+                    thread.join(_TURN_SECONDS)
                 if thread.is_alive():
                     self.report(mount, "sweeps only: it does not answer")
 
@@ -4449,7 +4535,7 @@ _Users = Union[str, int, Iterable[Union[str, int]]]
 
 def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
     """List the AI workloads of these users, or of everyone. Changes nothing."""
-    findings, unread = {}, {}
+    findings, unread, idle = {}, {}, {}
     try:
         approvals = _Approvals(state_dir)
         observer = _Observer(_uids_in_scope(users), approvals, [])
@@ -4458,7 +4544,8 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
             _, channel = _spawn(cleanup, partial(observer.serve, observer.sweep_once))
             for event, facts in _observer_messages(channel):
                 if event == "found":
-                    findings[facts["found"]["pid"]] = facts["found"]
+                    pid = facts["found"]["pid"]
+                    findings[pid], idle[pid] = facts["found"], facts["is_idle"]
                 elif event == "uninspected":
                     unread[facts["pid"]] = facts
     except (OSError, TypeError) as error:
@@ -4472,8 +4559,7 @@ def scan(users: _Users = (), *, state_dir: _Path = _STATE_DIR) -> _Json:
         conclusion += f"; processes that could not be read: {len(unread)}"
     if runtimes:
         conclusion += f"; seen with no model in sight, and may have loaded one: {runtimes}"
-    # Most runtimes close a model once it is loaded. Ollama's runner always shows its own.
-    is_clear = all(each["approved"] or set(each["runtimes"]) & set(_OLLAMA) for each in unmatched)
+    is_clear = all(found["approved"] or idle[found["pid"]] for found in unmatched)
     if is_clear and not (unapproved or unread):
         conclusion += "; this knows only llama.cpp, Ollama, PyTorch and vLLM, and no other AI"
     report: _Json = {"matches": matches, "partial": unmatched, "uninspected": list(unread.values())}
@@ -4527,15 +4613,16 @@ class _Watch:
         self.start.update(dry_run=dry_run, observes="fanotify and sweeps", coverage=[], partial=[])
         # An event is not logged again until this time has come.
         self.quiet_until: dict[tuple[str, Optional[int]], float] = {}
-        # These processes have been logged and are still there, after a dry run or a failed kill.
-        self.reported: set[_ProcessId] = set()
+        self.survivors: set[_ProcessId] = set()  # These are still there after a kill was logged.
+        # A dry run has logged these models for each workload, which is a run or the top of a tree.
+        self.logged_models: dict[object, set[str]] = {}
 
     def serve(self) -> None:
         """Returns once a signal has ended it, and every line is written."""
         with ExitStack() as cleanup:
             interrupts = _signalfd(cleanup, [*_INTERRUPTS, signal.SIGABRT])
             groups = self.open_groups(cleanup)
-            observer = _Observer(self.uids, self.approvals, groups)
+            observer = _Observer(self.uids, self.approvals, groups, self.dry_run)
             _, channel = _spawn(cleanup, partial(observer.serve, observer.watch), *groups)
             cleanup.callback(self.log.flush, 1)
             for event, facts in _observer_messages(channel, interrupts):
@@ -4565,7 +4652,10 @@ class _Watch:
         if event == "found":
             if facts["found"].get("why_unapproved"):
                 match, top = _ProcessId(*facts["match"]), _ProcessId(*facts["top"])
-                self.on_match(facts["found"], match, top)
+                if self.dry_run:
+                    self.list_once(facts["found"], match, top)
+                elif match not in self.survivors:
+                    self.kill_and_log(facts["found"], match, top)
             elif not started and "profile" not in facts["found"]:
                 self.start["partial"].append(facts["found"])
         elif event == "coverage" and not started:
@@ -4587,16 +4677,29 @@ class _Watch:
             self.log.add({"event": event, **facts})
         self.quiet_until[key] = now + 2 * _SWEEP_SECONDS
 
-    def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
-        if match in self.reported or (self.dry_run and top in self.reported):
+    def list_once(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
+        """A dry run logs each model of a workload, since each would need approving."""
+        if len(self.logged_models) > _REMEMBERED_FILES:  # Nearly all of those have ended.
+            self.logged_models.clear()
+        logged = self.logged_models.setdefault(found["cgroup"] or top, set())
+        if found["model_path"] in logged or len(logged) > _MAX_REPORTS:
             return
+        if len(logged) == _MAX_REPORTS:
+            self.log.add({"event": "truncated", "pid": top.pid, "models": _MAX_REPORTS})
+        elif not self.kill_and_log(found, match, top):
+            return
+        logged.add(found["model_path"])
+
+    def kill_and_log(self, found: _Json, match: _ProcessId, top: _ProcessId) -> bool:
+        """Say whether the match was still there."""
         receipt, failure = _catch_failure(lambda: self.kill(found, match, top))
         if failure and failure._code == "no_such_process":  # The process has ended by itself.
-            return
+            return False
         if failure:
             _print_line(_STDERR, f"eggcracker: {failure}", 0)
         if failure or receipt["target_processes"]:
             self.log.add(receipt)
+        return True
 
     def kill(self, found: _Json, match: _ProcessId, top: _ProcessId) -> _Json:
         """Kill the whole run if the match is in one, and otherwise the tree below `top`."""
@@ -4606,7 +4709,7 @@ class _Watch:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
             attempt.note(**_source_identity(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
-            attempt.cleanup.callback(self.remember_reported, target)
+            attempt.cleanup.callback(self.remember_survivors, target)
             target.add_tree(match.pid, lambda _: _still_exists(match, self.uids))
             with suppress(ProcessLookupError):
                 target.add_run(_run_containing(_cgroup_folder(self.host.mount, match.pid)))
@@ -4620,11 +4723,11 @@ class _Watch:
             _kill_or_list(target, self.dry_run)
         return attempt.receipt()
 
-    def remember_reported(self, target: _Target) -> None:
-        self.reported = set(filter(_still_exists, self.reported))
-        for pid in target.held if self.dry_run or target.attempt.has_acted else ():
+    def remember_survivors(self, target: _Target) -> None:
+        self.survivors = set(filter(_still_exists, self.survivors))
+        for pid in target.held if target.attempt.has_acted else ():
             with suppress(ProcessLookupError):
-                self.reported.add(_identify(pid))
+                self.survivors.add(_identify(pid))
 
 
 def _notify_systemd(state: bytes) -> None:
@@ -4648,6 +4751,7 @@ class _Log:
         self.started = True
 
     def add(self, line: _Json) -> None:
+        line.setdefault("time", _utc_now())
         if len(self.waiting) > _MIB:
             self.dropped += 1
         else:
@@ -4736,6 +4840,7 @@ def _watch_main(options: _Json) -> int:
     if failure is None:
         return 0
     _print_line(_STDERR, f"eggcracker: {failure}", 0)
+    receipt.setdefault("time", _utc_now())
     _print_line(_STDOUT, json.dumps(receipt), 0)
     return _EXIT_STATUS[receipt["result"]]
 

@@ -368,6 +368,37 @@ def test_data_output_and_an_approved_models_folder_may_be_named(lab, words):
     assert approve(lab, command=[*SERVER, *words]).status == 0
 
 
+@pytest.mark.parametrize(
+    "word", ["gguf2,tensors", "gguf2:0.5,gguf:1,tensors:-1e-2", "--lora=gguf2,tensors:2"]
+)
+def test_each_model_in_a_list_must_be_approved(lab, word):
+    reason = approve(lab, command=[*SERVER, word]).failed(3, "bad_value")["reason"]
+    assert "gguf2, tensors;" in reason
+    assert approve(lab, "--model", "gguf2", "tensors", command=[*SERVER, word]).status == 0
+
+
+@pytest.mark.parametrize("first, rest", [("gguf", "gguf"), ("index", "gguf"), ("tensors",) * 2])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_each_shard_of_a_split_model_must_be_approved(lab, first, rest, is_named):
+    suffix = "safetensors" if first == "tensors" else "gguf"
+    shards = [f"m-0000{number}-of-00003.{suffix}" for number in (1, 2, 3)]
+    for shard, content in zip(shards, (first, rest, rest)):
+        shutil.copy(lab.dir / content, lab.dir / shard)
+    options = {"model": shards[0], "command": SERVER + shards[:1] * is_named}
+    assert ", ".join(shards[1:]) in approve(lab, **options).failed(3, "bad_value")["reason"]
+    assert approve(lab, "--model", *shards[1:], **options).status == 0
+
+
+@pytest.mark.parametrize(
+    "word", ["smol:135m", "smol:7", "repo:gguf2", "gguf2,v2", ",:" * 2500], ids=range(5)
+)
+def test_a_tag_or_a_name_with_a_comma_is_no_list_of_models(lab, word):
+    (lab.dir / "smol").mkdir()
+    (lab.dir / "smol/weights").symlink_to("../tensors")
+    (lab.dir / "gguf2,v2").symlink_to("gguf")
+    assert approve(lab, command=[*SERVER, word]).status == 0
+
+
 def test_the_gate_names_each_file_that_differs(lab):
     names = [f"settings-{number}.yaml" for number in range(12)]
     for name in names:

@@ -184,6 +184,30 @@ def test_the_unit_file_in_the_manual(lab):
     eventually(lambda: systemctl("show", "-pNRestarts", "eggtest-watch") == "NRestarts=1", 90)
 
 
+def test_the_unit_in_the_manual_stops_and_restarts_cleanly(lab):
+    start_from_manual(lab, "eggtest-cycle", "eggcracker watch", {"alice": str(lab.uid)})
+    samples.install(lab.dir)
+    subprocess.run(["systemctl", "restart", "eggtest-cycle"], check=True)
+    assert lab.workload("load('llama'); ready(); open('gguf').close(); idle()").held.dead(30)
+    subprocess.run(["systemctl", "stop", "eggtest-cycle"], check=True)
+    shown = systemctl("show", "-pActiveState,Result,NRestarts", "eggtest-cycle").split()
+    assert sorted(shown) == ["ActiveState=inactive", "NRestarts=0", "Result=success"]
+    assert not (mount_point() / "system.slice/eggtest-cycle.service").exists()
+
+
+def test_the_unit_in_the_manual_waits_for_its_user_to_be_known(lab):
+    def show(name):
+        return systemctl("show", "--value", f"-p{name}", "eggtest-late")
+
+    with pytest.raises(subprocess.CalledProcessError):
+        start_from_manual(lab, "eggtest-late", "eggcracker watch", {"alice": "latecomer"})
+    eventually(lambda: int(show("NRestarts")) > 6, 60)  # By default it gives up after five.
+    subprocess.run(["useradd", "latecomer"], check=True)
+    lab.undo.callback(subprocess.run, ["userdel", "latecomer"], check=True)
+    eventually(lambda: show("SubState") == "running")
+    assert "nss-user-lookup.target" in show("After")
+
+
 def test_the_watchdog_ends_a_supervisor_that_is_stuck(lab):
     changes = {"alice": str(lab.uid), "WatchdogSec=30": "WatchdogSec=4"}
     start_from_manual(lab, "eggtest-stuck", "eggcracker watch", changes)

@@ -41,10 +41,10 @@ class Mounts:
         options = f"lowerdir={lower},upperdir={self.lab.dir}/upper,workdir={self.lab.dir}/scratch"
         return self.mount("overlay", "overlay", options)
 
-    def fuse(self, *flags):
+    def fuse(self, *flags, name="fuse"):
         """The server of stalled_fs.py. Its `model` is the path of the one file."""
         require(os.path.exists("/dev/fuse"), "needs FUSE")
-        point = self.point("fuse")
+        point = self.point(name)
         command = [sys.executable, "-I", "-S", ROOT / "tests/support/stalled_fs.py", point, *flags]
         server = self.lab.start(command, stdout=subprocess.PIPE)
         self.lab.undo.callback(server.kill)

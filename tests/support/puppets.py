@@ -7,6 +7,7 @@ import select
 import signal
 from pathlib import Path
 
+import samples
 from lab import LIBC, assert_proven, eventually, state
 
 OBEY = "ready()\nfor line in sys.stdin: exec(line); ready()"
@@ -23,6 +24,18 @@ IDLE_RUNTIME = "load('ollama')"
 def puppet(lab, code, *arguments, **options):
     """A workload that runs this code, and then each line that it is sent."""
     return lab.workload(f"{code}\n{OBEY}", *arguments, **options)
+
+
+def start_workers(lab, count):
+    """Each maps 200 libraries, as Python with pandas does, and opens ten files a second."""
+    for number in range(200):
+        if not (library := lab.dir / f"lib{number}").exists():
+            library.write_bytes(samples.elf(["hello"]))
+    code = """
+        for number in range(200): load(f"lib{number}")
+        ready(); signal.alarm(600)
+        while True: open("empty").close(); time.sleep(0.1)"""
+    return [lab.workload(code) for _ in range(count)]
 
 
 def send(process, line):

@@ -67,12 +67,14 @@ def elf(defines=(), imports=(), needs="libc.so.6", data=b""):
     return header + dynamic + table + symbols + strings + data
 
 
-def static_elf(data):
-    """A fully static, stripped executable: segments of headers, code and constants, no more."""
+def static_elf(data, code_size=None):
+    """A fully static, stripped executable: segments of headers, code and constants, no more.
+    With a size for the code it is laid out as on arm64, where the constants share that segment."""
+    flags_of_last, data = (4, data) if code_size is None else (5, bytes(code_size) + data)
     header = struct.pack(
         "<16sHHI3QI6H", b"\x7fELF\2\1\1", 2, 62, 1, 0, 64, 0, 0, 64, 56, 3, 0, 0, 0
     )
-    for flags, at, size in ((4, 0, 256), (5, 256, 256), (4, 512, len(data))):
+    for flags, at, size in ((4, 0, 256), (5, 256, 256), (flags_of_last, 512, len(data))):
         header += struct.pack("<II6Q", 1, flags, at, 0x400000 + at, 0, size, size, 1)
     return header.ljust(512, b"\0") + data
 

@@ -1,7 +1,7 @@
 """A FUSE filesystem with one file, under any name. By default it never answers a read or a flush.
 
-SIGUSR1 makes it answer all that it has held back, and all that follows. Killing it releases
-whatever waits on it.
+SIGUSR1 makes it answer all that it has held back, and all that follows. SIGUSR2 makes it answer
+nothing. Killing it releases whatever waits on it.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import errno
 import os
 import signal
 import struct
+import time
 from pathlib import Path
 
 LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, FLUSH = 1, 2, 3, 14, 15, 17, 25
@@ -52,6 +53,7 @@ def main():
     parser.add_argument("--file", type=Path, help="serve this content, and not zeros")
     parser.add_argument("--stall", choices=STALLS, default="reads")
     parser.add_argument("--owner", type=int, help="let only this user in, and not even root")
+    parser.add_argument("--delay", type=float, default=0, help="take this long over root's reads")
     given = parser.parse_args()
     content = given.file.read_bytes() if given.file else bytes(4096)
     held = []
@@ -63,6 +65,7 @@ def main():
 
     signal.alarm(120)
     signal.signal(signal.SIGUSR1, recover)
+    signal.signal(signal.SIGUSR2, lambda *_: setattr(given, "stall", "everything"))
     device = os.open("/dev/fuse", os.O_RDWR)
     owner = given.owner or 0
     options = f"fd={device},rootmode=40000,user_id={owner},group_id={owner}"
@@ -79,6 +82,7 @@ def main():
         if STALLS[given.stall](operation, uid, size):
             held.append(request)
         else:
+            time.sleep(given.delay * (operation == READ and uid == 0))
             answer(device, request, content)
 
 

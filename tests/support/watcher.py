@@ -4,6 +4,7 @@ import json
 import queue
 import signal
 import threading
+import time
 
 from lab import SLOW
 
@@ -28,6 +29,7 @@ class Watcher:
         while True:
             line = self.lines.get(timeout=seconds * SLOW)
             assert line, self.process.stderr.read()
+            assert time.strptime(line["time"], "%Y-%m-%dT%H:%M:%SZ")  # Every line can be dated.
             if wanted(line):
                 return line
             assert "event" in line, f"an unexpected receipt: {line}"

@@ -21,6 +21,7 @@ from embedder import embedder
 from lab import LIBC, PROBE, PYTHON, ROOT, Lab, assert_proven, eventually, python, threads_in
 from mounts import Mounts
 from network import IPV4, private_network
+from puppets import start_workers
 from watcher import Watcher
 
 sys.path.insert(0, str(ROOT))
@@ -340,6 +341,34 @@ def busy_host(lab):
     watcher.stop()
 
 
+def many_libraries(lab):
+    """Beside workers that have no runtime, map 200 libraries and open ten files a second."""
+    samples.install(lab.dir)
+    start_workers(lab, 1)
+    watcher = Watcher(lab)
+    time.sleep(2)
+    before = cpu_ms(lab.home)
+    time.sleep(20)
+    show("CPU of watch beside one worker", (cpu_ms(lab.home) - before) / 200, "%", 5)
+    start_workers(lab, 15)
+    load = python("load('llama'); open('gguf').close(); time.sleep(0.3)")
+    caught = sum(lab.start(load, uid=lab.uid).wait() == -9 for _ in range(100))
+    show("loads of 0.3 s missed beside 16 workers, of 100", 100 - caught, "", 0)
+    watcher.stop()
+    watcher = Watcher(lab)
+    times = [stopped_after(lab, watcher) for _ in range(100)]
+    beside = f"median {median(times):.2f} ms"
+    show("open to last instruction there, p95", p95(times), "ms", 100, beside)
+    watcher.stop()
+    sleepers(lab, 600)
+    times = []
+    for _ in range(5):
+        began, watcher = time.monotonic(), Watcher(lab)
+        times.append(time.monotonic() - began)
+        watcher.stop()
+    show("the start line, beside those and 600 idle", median(times), "s", 2)
+
+
 def watch(lab):
     def load():
         return stopped_after(lab, watcher)
@@ -410,7 +439,7 @@ def watch(lab):
 
 def main():
     everything = start_up, installed, hosted, kill, small_tree, overload, endings, scan, watch
-    sections = {each.__name__: each for each in (*everything, busy_host)}
+    sections = {each.__name__: each for each in (*everything, busy_host, many_libraries)}
     sections["peers"] = peers.compare
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -79,6 +79,9 @@ def test_models(parse, name):
         (FILES["llama-stripped"], {"llama"}),
         (FILES["llama-static"], {"llama"}),
         (static_elf(bytes(19 << 20) + LLAMA_TEXT), {"llama"}),  # a server's web pages come first
+        (static_elf(LLAMA_TEXT, code_size=37 << 20), {"llama"}),
+        (static_elf(OLLAMA_TEXT, code_size=20 << 20), {"ollama-server"}),
+        (static_elf(LLAMA_TEXT + bytes(9 << 20) + OLLAMA_TEXT, 20 << 20), {"ollama-server"}),
         (FILES["ollama-whole"], {"ollama"}),
         (FILES["ollama-later"], {"ollama-server"}),
         (elf(needs="libtorch.so", data=VLLM + bytes(5 << 20)), {"vllm"}),
@@ -106,6 +109,13 @@ def test_a_stripped_library_from_a_real_linker(tmp_path):
     command = [shutil.which("gcc"), "-shared", "-fPIC", "-s", "-xc", "-", "-o", tmp_path / "x"]
     subprocess.run(command, input=source, text=True, check=True)
     assert eggcracker._examine(str(tmp_path / "x"), eggcracker._runtimes_in) == {"llama"}
+
+
+def test_a_segment_is_read_once_for_all_the_strings(parse, monkeypatch):
+    sizes, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
+    assert parse(eggcracker._runtimes_in, elf(needs="libtorch.so", data=bytes(8 << 20))) == set()
+    assert 8 << 20 < sum(sizes) < 9 << 20
 
 
 def mutated(rng, original):

@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -11,10 +12,12 @@ import time
 import pytest
 import samples
 from intercept import Intercepted, once
-from lab import assert_proven, eventually, python, threads_in
+from lab import LIBC, assert_proven, eventually, python, threads_in
 from mounts import Mounts, stall
 from puppets import (
     IDLE_RUNTIME,
+    IN_ACCESS,
+    OBEY,
     caught_up,
     do,
     observer_of,
@@ -216,6 +219,53 @@ def test_a_dry_run_reports_each_workload_once(lab):
     assert watcher.stop() == [] and [each.running() for each in lab.hold_all()] == [True] * 5
 
 
+def write_models(lab, count):
+    for number in range(count):
+        (lab.dir / f"model{number}").write_bytes(samples.gguf())
+    return [str(lab.dir / f"model{number}") for number in range(count)]
+
+
+@pytest.mark.parametrize("loader", ["itself", "a new runner", "a new process of its run"])
+@pytest.mark.usefixtures("ends_its_runs")
+def test_a_dry_run_reports_each_model_of_a_workload_once(lab, loader):
+    models, watcher = write_models(lab, 3), Watcher(lab, "--dry-run")
+    line = "load('llama'), open('{}').close()"
+    if loader != "itself":
+        line = f"os.fork() or ({line}, idle())"
+    if loader == "a new process of its run":
+        process = lab.running(OBEY, stdin=subprocess.PIPE)
+    else:
+        process = puppet(lab, "load('llama')")
+    for model in models:
+        do(process, line.format(models[0])), do(process, line.format(model))
+        assert watcher.receipt()["evidence"]["model_path"] == model
+    time.sleep(0.5)
+    assert watcher.stop() == []
+
+
+def test_a_dry_run_reports_every_model_that_is_loaded_already(lab):
+    models = write_models(lab, 3)
+    puppet(lab, "load('llama'); load('model0', mmap.PROT_READ); m = open('model1')", "model2")
+    watcher = Watcher(lab, "--dry-run")
+    assert [watcher.receipt()["evidence"]["model_path"] for _ in models] == models
+
+
+def test_a_dry_run_bounds_the_lines_and_the_work_for_one_workload_and_says_so(lab):
+    models, watcher = write_models(lab, 1000), Watcher(lab, "--dry-run")
+    process, observer = puppet(lab, "load('llama')"), observer_of(lab, watcher)
+    do(process, "for number in range(1000): open(f'model{number}').close()")
+    assert len({watcher.receipt()["evidence"]["model_path"] for _ in range(32)} & {*models}) == 32
+    line = watcher.note("truncated")
+    assert (line["pid"], line["models"]) == (process.pid, 32)
+    with open(LIBC.inotify_init1(os.O_CLOEXEC), "rb") as reads:
+        assert LIBC.inotify_add_watch(reads.fileno(), os.fsencode(lab.dir / "gguf2"), IN_ACCESS) > 0
+        do(process, "open('gguf2').close()")
+        other = lab.workload(LOAD)
+        assert watcher.receipt()["evidence"]["pid"] == other.pid and observer.running()
+        assert not select.select([reads], [], [], 0.3)[0]
+    assert watcher.stop() == []
+
+
 def test_many_at_once(lab):
     processes = [
         lab.workload("load('llama'); ready(); input(); open('gguf'); idle()") for _ in range(8)
@@ -250,7 +300,7 @@ def test_it_sweeps_after_a_queue_overflow(lab):
         assert_proven(seen)  # so slow a machine that the regular sweep came first
         watcher.note("overflow")
     else:
-        assert seen == {"event": "overflow"}
+        assert seen == {"event": "overflow", "time": seen["time"]}
         killed(watcher, process, 5)
 
 

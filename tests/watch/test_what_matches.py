@@ -258,6 +258,34 @@ def test_a_named_folder_of_models_is_evidence_for_vllm_alone(lab):
     assert {each["pid"] for each in report["partial"]} == {trainer.pid, idler.pid}
 
 
+@pytest.mark.parametrize(
+    "words, is_match",
+    [
+        ("/opt/bin/vllm bench serve --tokenizer chat", False),
+        ("-m vllm.entrypoints.cli.main bench serve --model=chat", False),
+        ("vllm chat --model-name chat", False),
+        ("vllm complete --model-name chat", False),
+        ("vllm serve chat", True),
+        ("vllm bench latency --model chat", True),
+        ("vllm bench throughput --model chat", True),
+        ("vllm serve ./chat --served-model-name vllm complete", True),
+    ],
+)
+def test_vllms_clients_name_a_model_and_are_no_match(lab, words, is_match):
+    (lab.dir / "chat").mkdir()
+    (lab.dir / "chat/model.safetensors").symlink_to("../tensors")
+    process = puppet(lab, "load('torch'); load('vllm')", *words.split())
+    assert [match["pid"] for match in scan(lab).receipt["matches"]] == [process.pid] * is_match
+    do(process, "m = open('chat/model.safetensors')")
+    assert scan(lab).receipt["result"] == "UNAPPROVED"
+
+
+@pytest.mark.parametrize("build", ["ollama-whole", "ollama-later"])
+def test_an_ollama_runner_with_no_model_in_sight_is_not_clear(lab, build):
+    runner = ollama(lab, build, "runner", "pass", "--mlx-engine", "--model", "qwen:27b")
+    assert runner.stdout.readline() == b"ready\n" and no_match(scan(lab))
+
+
 def test_runtimes_with_no_model_in_sight_are_named(lab):
     clear = scan(lab).receipt["conclusion"]
     assert clear.startswith("Unapproved matches: none;")
