@@ -882,8 +882,9 @@ class _Keeper:
         """The target has SIGKILL now, and the keeper must outlive its exit however slow that is.
         systemd keeps no timer for a scope that has been abandoned, and still removes it."""
         if self.has_deadline:
-            self.has_deadline = False
-            _call_systemd(self.host, "AbandonScope", "s", self.unit)
+            with suppress(OSError):  # The target may still fill a limit on tasks that we share.
+                _call_systemd(self.host, "AbandonScope", "s", self.unit)
+                self.has_deadline = False
 
     def finish_cleanup(self, owned: _OwnedCgroup) -> None:
         """Let the keeper clean up, finish the job if it cannot, and see that nothing is left."""
@@ -1220,8 +1221,10 @@ def _fail_as_a_cut() -> None:
 
 
 if _IS_COMMAND:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would give a traceback.
     _prove_main(sys.argv[1:])
+    # A Ctrl-C waits for the command to take it. Python's handler would give a traceback.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     atexit.register(_fail_as_a_cut)  # The last lines of the whole file cancel this.
 
 
@@ -1379,8 +1382,8 @@ def _require_none_stuck(target: "_Target", processes: Iterable[_Process]) -> Non
 
     if not _wait_until(have_all_woken, 1):
         target.survey()  # What it has forked during that second must die too.
-        reason = "a process is stuck in the kernel, so all got SIGKILL without a move or a proof"
-        raise Unproven(f"{reason}; see that `target_pids` have ended", "capture_incomplete")
+        reason = "a process is stuck in the kernel, so all that was seen got SIGKILL where it is"
+        raise Unproven(f"{reason}; check `target_pids`, and look for more", "capture_incomplete")
 
 
 def _hold_and_commit(target: "_Target") -> None:

@@ -1,5 +1,6 @@
 """Real units, and a real user manager. These run only in the guest."""
 
+import errno
 import fcntl
 import json
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import samples
+from intercept import Intercepted
 from lab import (
     PROBE,
     ROOT,
@@ -127,6 +129,22 @@ def test_the_backstop_does_not_cut_short_a_slow_exit_at_the_deadline(lab):
         eventually(lambda: not process.tree[0].running())
         assert not process.tree[0].dead(8 / SLOW)
     lab.result(process).proven(status=124)
+
+
+@pytest.mark.intercepts
+def test_a_slow_kill_at_a_deadline_is_proven_with_no_room_to_fork(lab):
+    """The first writes to cgroup.kill are swallowed, so that the kill takes several rounds."""
+
+    def hook(call):
+        if call.is_write("cgroup.kill") and len(kills) < 2:
+            return kills.append(call) or "skip"
+        if kills and call.name in ("clone", "clone3", "execve"):
+            return denied.append(call) or errno.EAGAIN
+        return None
+
+    kills, denied = [], []
+    command = ["run", "--user", lab.uid, "--timeout", 2, "--", "sh", "-c", "sleep 99 & sleep 99"]
+    assert Intercepted(lab, hook, *command).result().proven(status=124) and denied
 
 
 @pytest.mark.parametrize("how", ["--pid", "--cgroup"])
