@@ -9,8 +9,9 @@ The commands, and how widely each one kills:
                  left of it at its exit, a deadline, a signal or its first packet for the outside.
   scan           kills nothing. It lists the processes that have an AI model and a runtime for it.
   watch          is a daemon that picks its own targets. It kills each such process of the given
-                 users that is not approved, its ancestors that have the same user and runtime,
-                 and all their descendants. If `run` started that process, it kills the whole run.
+                 users that is not approved, its ancestors that have the same user and runtime or
+                 that are Ollama above llama.cpp, and all their descendants. If `run` started that
+                 process, it kills the whole run.
   approve        kills nothing, nor does `approvals`. They write and list what `watch` is to spare.
   revoke         deletes an approval, and kills the runs that it covered.
 
@@ -23,27 +24,40 @@ A success does not prove that no process left the target earlier, that no manage
 that remote or GPU work has ended, or that a job asked nothing of a server through a Unix socket.
 
 Each part uses only those above it, so you can stop reading at a banner. Every signal, move and
-cgroup.kill is in parts 1 and 2. This is all that root does, with the number of the part:
-  reads     1: /proc, cgroups, /run, accounts, this file, its pyproject.toml and .git. 3: a job's
-            #! line and network packets, and /etc/hosts. 4-6: approvals, and workloads' files.
-  makes     1: a cgroup, eggcracker-RANDOM.scope. 2: the --journal file, and for --tasks a second
-            cgroup in v1. 3: a job's namespaces, with their host name, addresses, routes, ping
-            sysctl and TUN device. 5: approvals, and their folder.
-  removes   1: those cgroups, and 2: those of a run whose keeper it kills. 5: an approval.
-  moves     1: its own children, and 2: the target, into those cgroups. It moves out again 1: the
-            keeper, and 2: a process that got a target's pid just as that was moved.
-  writes    1: cgroup.kill, there or (2) in the target's cgroup. 2: cgroup.freeze. 3: pids.max and
-            cgroup.subtree_control, and the answer to a job's reverse lookup of its own address.
-            2 and 5: trusted.eggcracker attributes on its own cgroups. 7: systemd's notify socket.
-  changes   2: its own priority and descriptor limit. 3: the mode of a job's pipes, and the
-            owner and settings of its terminal, which it puts back. 8: a full pipe's size.
-  opens     1: an empty fanotify group, in preflight. 3: /dev/tty or sudo's terminal, for a
-            job. 5: an approval, to lock it. 8: its own terminal again.
-  watches   6: the opens on every filesystem, by fanotify marks. For that, btrfs is mounted once
-            more for a moment, attached to nothing.
-  executes  1: busctl, to have systemd make that cgroup, and set or lift a run's deadline. 3: the
-            job, with its user's groups and no capabilities. 8: as pip's command, Python.
-  signals   1: its own children. 2: the target, and itself after a Ctrl-C.
+cgroup.kill is in parts 1 and 2. This is all that root does, part by part:
+
+1 Prove
+  Reads /proc, cgroups, /run, the accounts, this file, and the pyproject.toml and .git beside it.
+  Makes and removes a cgroup, eggcracker-RANDOM.scope. Under systemd it executes busctl for that,
+  and to set or lift a run's deadline. Moves its own children into that cgroup, and the keeper out.
+  Writes cgroup.kill, and signals what it holds. Preflight opens an empty fanotify group.
+2 Capture
+  Moves the target into that cgroup, and moves out again a stranger that got a target's pid just
+  then. Writes cgroup.freeze there, and copies the attributes of approved runs to it.
+  Kills the target, if need be by the target's own cgroup.kill. Sends a run the signal of its grace.
+  Removes the cgroups of a run whose keeper it kills. Makes and removes a v1 cgroup for --tasks.
+  Creates the --journal file. Raises its own priority and descriptor limit. Dies of a Ctrl-C.
+3 Run
+  Executes the job, with its user's groups and no capabilities. Writes pids.max for it, and the
+  cgroup.subtree_control above that.
+  Makes the job's namespaces, with their host name, addresses, routes, ping sysctl and TUN device.
+  Reads /etc/hosts and the job's packets, and answers a reverse lookup of the job's own address.
+  Opens /dev/null, /dev/tty or sudo's terminal for the job. Widens the mode of the job's pipes, for
+  good. Lends it the terminal, and then puts back the owner, the settings and blocking mode.
+4 File formats
+  Reads the files that parts 5 and 6 name.
+5 Approvals
+  Hashes the files that an approval binds. Creates, locks and deletes approvals, and makes their
+  folder. Sets the attribute trusted.eggcracker on the cgroup of an approved run.
+6 Observer
+  Reads the files that the watched users' processes map, open or name.
+  Hears of all opens on each mounted filesystem that fanotify can mark. On FUSE, NFS and others with
+  no file handles, the kernel opens every user's files again for that. btrfs is mounted once more
+  for a moment, attached to nothing.
+7 Scan and watch
+  Opens the fanotify groups, and writes to systemd's notify socket.
+8 Command line
+  Opens its own terminal again, and enlarges a full pipe. As pip's command, executes Python.
 """
 
 # ==== 1 Prove: the probe, the kill and its receipt, the keeper, and preflight =====================
@@ -76,7 +90,7 @@ from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, Optional, TypeVar, Union
 
-__version__ = "1.3.0"
+__version__ = "1.4.0"
 __all__ = ["Refused", "Unproven", "preflight", "probe"]
 _Json = dict[str, Any]
 _T = TypeVar("_T")
@@ -3957,7 +3971,7 @@ class _Turn:
         runtimes = set() if code_size == history.plain_code_size else reader.runtimes()
         history.plain_code_size = None if runtimes or reader.problems else code_size
         history.has_runtime = bool(runtimes)
-        # A busy process with no runtime gets about a tenth of the worker's time.
+        # No open gets it another turn during this rest, so a busy process leaves time for others.
         rest = 0.001 if runtimes else min(10 * (monotonic() - began), 0.01)
         history.rest_until = began + rest
         try:

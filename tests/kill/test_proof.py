@@ -110,6 +110,17 @@ def test_a_held_process_that_has_left_the_cgroup_still_dies(lab):
     assert hook.fired and process.held.dead()
 
 
+def test_a_held_process_that_lives_on_outside_the_cgroup_is_a_survivor(lab):
+    process = lab.workload(IDLE)
+    hook = once(
+        at_the_kill, lambda _: (lab.work / "cgroup.procs").write_text(str(process.pid)) and 0
+    )
+    with unkillable(lab, process.held):
+        result = Intercepted(lab, hook, "kill", "--pid", process.pid).result()
+    receipt = result.failed(1, "survivors")
+    assert (receipt["root_populated"], receipt["pids"]) == (0, [process.pid])
+
+
 def test_a_child_that_appears_after_its_parent_was_listed(lab):
     def fork_now(_):
         process.stdin.write(b"\n")

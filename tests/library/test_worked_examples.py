@@ -72,14 +72,16 @@ def test_rolling_out_watch(lab):
 
     dry_run, old, log = step(), start_directly(), lab.dir / "watch.log"
     eventually(lambda: log.exists() and "DRY_RUN" in log.read_text())
-    dry_run.send_signal(signal.SIGINT)
-    assert lab.result(dry_run).status == 0 and old.poll() is None
+    assert old.poll() is None
     assert f'"model_path": "{lab.dir}/gguf"' in lab.result(step()).out
 
     assert lab.result(step()).receipt["result"] == "APPROVED"
     old.kill(), old.wait()
     first = step()
     assert first.stdout.readline() == "ready\n"
+    assert scan(lab).receipt["result"] == "CLEAR"
+    dry_run.send_signal(signal.SIGINT)
+    assert lab.result(dry_run).status == 0 and log.read_text().count("DRY_RUN") == 1
 
     watcher = Watcher(lab, start=step)
     assert start_directly().wait(30) == -signal.SIGKILL and first.poll() is None

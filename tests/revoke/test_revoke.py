@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from approving import STATE, approve, serve
+from approving import STATE, approve, serve, start_run
 from freezer import unkillable
 from intercept import Intercepted, moves, once
 from lab import SYSTEMD, assert_proven, eventually, in_mounts, mount_point, remove_cgroup
@@ -125,6 +125,13 @@ def test_a_new_approval_of_that_name_does_not_release_the_revoked_launch(lab):
     assert approve(lab, command=["echo", "ran"]).status == 0
     result = Intercepted(lab, once(STEPS["hashing"], replace), *RUN).result()
     assert result.failed(125, "approval") and result.out == ""
+
+
+def test_the_run_of_another_approval_lives(lab):
+    assert approve(lab, name="other", command=CAT).status == 0
+    other = start_run(lab, "--approval", "other")
+    revoked(lab, serve(lab, command=CAT))
+    assert other.held.running()
 
 
 def test_the_same_name_in_another_state_folder_is_another_approval(lab):

@@ -45,6 +45,17 @@ def test_the_first_packet_goes_nowhere_and_kills_the_tree(lab, host, protocol):
     assert not select.select([listener], [], [], 0.05)[0]
 
 
+@pytest.mark.parametrize(
+    "group, protocol", [("ff05::fb", "udp"), ("224.0.0.251", "udp"), ("ff05::1", "ip:58")]
+)
+def test_a_packet_to_a_multicast_group_is_a_trip_too(lab, group, protocol):
+    """The last is a ping. The run's own link is all that they can reach."""
+    family, number = 10 if ":" in group else 2, 0 if protocol == "udp" else 58
+    send = f"socket.socket({family}, 2, {number}).sendto(b'\\x80' + bytes(7), ('{group}', 5353))"
+    receipt = lab.run("--", *python(f"{send}; time.sleep(5)")).proven(status=137)
+    assert receipt["network_protocol"] == protocol and group in receipt["network_destination"]
+
+
 def test_allow_network_lets_it_through(lab, host):
     listener, send = listen(lab, host, "udp")
     lab.run("--allow-network", "--", *python(send)).proven("EXITED")

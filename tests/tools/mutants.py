@@ -18,14 +18,18 @@ MUTANTS = {
     1: [
         ("if proof.root_populated or proof.target_survivors:", "if False:"),
         ("if not proof.canary_survived:", "if False:"),
+        ("{process.pid for process in held if not process.is_dead()} or ", ""),
         ("if not _wait_until(lambda: is_removed(owned.directory)):", "if False:"),
     ],
     2: [
         ("except FileNotFoundError:\n        return True", "except OSError:\n        return True"),
         ("    if unread:\n        raise", "    if False:\n        raise"),
+        ("return not self.due and set(", "return set("),
     ],
     3: [
         ("if belongs(pid) and process.owns_pid():", "if True:"),
+        ("return pid in self.held and self.held[pid].owns_pid()", "return pid in self.held"),
+        ("lambda _: _still_exists(top, self.uids)", "lambda _: True"),
         ("if not process.owns_pid() and _contains(keeper.host, owned, process.pid):", "if False:"),
     ],
     4: [
@@ -40,13 +44,16 @@ MUTANTS = {
     7: [("    if dry_run:\n", "    if False:\n")],
     8: [
         ('_write(f"{owned.directory}/target/cgroup.kill", 1)', "pass"),
-        ("survivors = list_escaped()", "pass"),
+        (" or list_escaped()", ""),
     ],
     9: [
         ("        self.verify(launch.account.pw_uid)", "        _receive_json(self.run_channel)"),
         ("    _prctl(_PR_SET_NO_NEW_PRIVS, 1)", "    pass"),
     ],
-    10: [("tun = None if launch.allow_network else _enter_offline_network(launch)", "tun = None")],
+    10: [
+        ("tun = None if launch.allow_network else _enter_offline_network(launch)", "tun = None"),
+        (" and (packet.protocol == socket.IPPROTO_HOPOPTS or is_solicitation)", ""),
+    ],
     11: [
         ("lambda _: _still_exists(match, self.uids)", "lambda _: True"),
         ('self.mappings("..x")', 'self.mappings("")'),
@@ -54,6 +61,7 @@ MUTANTS = {
     12: [
         ("return digest not in allowance.digests", "return not allowance.digests"),
         ("    if differences:", "    if False:"),
+        ('return name == xattr["name"] and bool(', "return bool("),
         ("        if doubts:\n", "        if False:\n"),
     ],
 }

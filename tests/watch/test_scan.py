@@ -1,5 +1,6 @@
 """`scan`, on processes that map and open the small files of samples.py."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -135,6 +136,18 @@ def test_an_ancestor_that_exits_meanwhile_hides_nothing(lab):
     hook = once(is_climbing, lambda _: parent.kill() or (parent.wait() and None))
     result = Intercepted(lab, hook, "scan", "--user", lab.uid).result()
     assert hook.fired and [match["pid"] for match in result.receipt["matches"]] == [child]
+
+
+@pytest.mark.intercepts
+def test_it_waits_for_a_look_that_is_to_be_tried_again(lab):
+    def spoil(call):
+        if (call.name, call.path) == ("openat", f"/proc/{process.pid}/fd") and len(spoilt) < 7:
+            return spoilt.append(call) or errno.EIO
+        return None
+
+    process, spoilt = lab.workload("load('llama'); m = open('gguf'); ready(); idle()"), []
+    result = Intercepted(lab, spoil, "scan", "--user", lab.uid).result()
+    assert (result.receipt["result"], len(spoilt)) == ("UNAPPROVED", 7)
 
 
 def test_an_interrupted_scan_is_not_clear(lab):

@@ -331,6 +331,20 @@ def test_the_match_dies_if_an_ancestor_exits_before_the_kill(lab, leaver):
     assert held["match"].dead() and held["top"].dead()
 
 
+@pytest.mark.private
+def test_a_stranger_that_has_got_the_tops_pid_lives(lab):
+    watcher, (process, held) = Watcher(lab), chain(lab)
+    pause(supervisor := lab.hold(watcher.process.pid))
+    do(process, "open('gguf').close()")
+    caught_up(lab, process)
+    process.kill(), process.wait()
+    stranger = lab.inherit_pid(process.pid, "ready(); idle()")
+    supervisor.signal(signal.SIGCONT)
+    assert_proven(receipt := watcher.receipt())
+    assert receipt["evidence"]["top_pid"] == stranger.pid
+    assert held["match"].dead() and stranger.held.running()
+
+
 @pytest.mark.intercepts
 @pytest.mark.parametrize("leaver", ["top", "between"])
 def test_the_match_dies_if_an_ancestor_exits_during_the_kill(lab, leaver):
