@@ -2981,13 +2981,18 @@ def _runtimes_in(fd: int, on_progress: Callable[[], None] = lambda: None) -> set
     except (ArithmeticError, LookupError, struct.error):  # The file points outside itself.
         return set()
     missing = {text for build in builds for text in build.strings}
+    read_since_found = 0
     for piece in elf.constants():
         missing = {text for text in missing if text not in piece}
         on_progress()
+        # Ollama has llama.cpp's strings too, but its own is in the first MiB of its constants.
+        if any(build.strings and missing.isdisjoint(build.strings) for build in builds):
+            read_since_found += len(piece)
+            if read_since_found > _MIB:
+                break
     found = {build.runtime for build in builds if missing.isdisjoint(build.strings)}
     for ollama in _OLLAMA:
-        # Ollama has llama.cpp's strings too, but it must not count as that, since it opens models
-        # while it is idle.
+        # Ollama must not count as llama.cpp, since it opens models while it is idle.
         if ollama in found:
             return {ollama} | (found & {"ggml"})
     return found
@@ -3536,6 +3541,7 @@ _TURN_SECONDS = 0.1  # After this long, a new worker takes over the queue.
 _HANG_SECONDS = 1.0  # After this long without progress, a read counts as hung.
 _SWEEP_SLICE_SECONDS = 0.01  # A sweep has the worker for this long at a time.
 _PAUSE_SECONDS = 0.5  # An open after so long a pause may be the start of a load.
+_NEW_SECONDS = 2.0  # For this long after such an open, its process may go ahead in the queue.
 _MAX_REPORTS = 32  # A dry run reports this many models of one workload.
 _Task = Callable[[], None]
 
@@ -3730,8 +3736,8 @@ class _Queue:
 
     def get(self) -> tuple[int, bool]:
         """Wait for the next pid, and say whether it is the sweep's. Every other turn goes to the
-        process that woke last, so that a new load waits behind no backlog. The rest go to the one
-        that has waited longest, or to the sweep if that has waited longer."""
+        process that woke last, while it is new, so that a load waits behind no backlog. The rest go
+        to the one that has waited longest, or to the sweep if that has waited longer."""
         with self.lock:
             while True:
                 now = monotonic()
@@ -3745,7 +3751,9 @@ class _Queue:
                 earliest = min(waiting.values(), default=inf)
                 if earliest <= now and next(self.is_newests_turn):
                     ready = (pid for pid in waiting if waiting[pid] <= now)
-                    return self.begin(max(ready, key=self.woke.__getitem__)), False
+                    newest = max(ready, key=self.woke.__getitem__)
+                    if now < self.woke[newest] + _NEW_SECONDS:
+                        return self.begin(newest), False
                 if self.unswept and self.slice_end < earliest:
                     self.slice_end = now + _SWEEP_SLICE_SECONDS
                 elif earliest <= now:
@@ -4630,9 +4638,9 @@ class _Watch:
         self.start.update(dry_run=dry_run, observes="fanotify and sweeps", coverage=[], partial=[])
         # An event is not logged again until this time has come.
         self.quiet_until: dict[tuple[str, Optional[int]], float] = {}
-        self.survivors: set[_ProcessId] = set()  # These are still there after a kill was logged.
-        # A dry run has logged these models for each workload, which is a run or the top of a tree.
-        self.logged_models: dict[object, set[str]] = {}
+        # Each process or run that has been logged, and is still there after a dry run or a failed
+        # kill, has the models that were logged for its workload.
+        self.logged: dict[Union[_ProcessId, str], set[str]] = {}
 
     def serve(self) -> None:
         """Returns once a signal has ended it, and every line is written."""
@@ -4669,10 +4677,7 @@ class _Watch:
         if event == "found":
             if facts["found"].get("why_unapproved"):
                 match, top = _ProcessId(*facts["match"]), _ProcessId(*facts["top"])
-                if self.dry_run:
-                    self.list_once(facts["found"], match, top)
-                elif match not in self.survivors:
-                    self.kill_and_log(facts["found"], match, top)
+                self.on_match(facts["found"], match, top)
             elif not started and "profile" not in facts["found"]:
                 self.start["partial"].append(facts["found"])
         elif event == "coverage" and not started:
@@ -4694,31 +4699,27 @@ class _Watch:
             self.log.add({"event": event, **facts})
         self.quiet_until[key] = now + 2 * _SWEEP_SECONDS
 
-    def list_once(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
-        """A dry run logs each model of a workload, since each would need approving."""
-        if len(self.logged_models) > _REMEMBERED_FILES:  # Nearly all of those have ended.
-            self.logged_models.clear()
-        logged = self.logged_models.setdefault(found["cgroup"] or top, set())
-        if found["model_path"] in logged or len(logged) > _MAX_REPORTS:
+    def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
+        """A kill is tried once. A dry run logs each model, since each would need approving."""
+        workload = (found["cgroup"] or top) if self.dry_run else match
+        models, model = self.logged.setdefault(workload, set()), found["model_path"]
+        if model in models or len(models) > (_MAX_REPORTS if self.dry_run else 0):
             return
-        if len(logged) == _MAX_REPORTS:
+        if len(models) == _MAX_REPORTS:
             self.log.add({"event": "truncated", "pid": top.pid, "models": _MAX_REPORTS})
-        elif not self.kill_and_log(found, match, top):
+            models.add(model)
             return
-        logged.add(found["model_path"])
-
-    def kill_and_log(self, found: _Json, match: _ProcessId, top: _ProcessId) -> bool:
-        """Say whether the match was still there."""
-        receipt, failure = _catch_failure(lambda: self.kill(found, match, top))
+        receipt, failure = _catch_failure(lambda: self.kill(found, match, top, models))
         if failure and failure._code == "no_such_process":  # The process has ended by itself.
-            return False
+            return
+        if self.dry_run or isinstance(failure, Unproven):
+            models.add(model)
         if failure:
             _print_line(_STDERR, f"eggcracker: {failure}", 0)
         if failure or receipt["target_processes"]:
             self.log.add(receipt)
-        return True
 
-    def kill(self, found: _Json, match: _ProcessId, top: _ProcessId) -> _Json:
+    def kill(self, found: _Json, match: _ProcessId, top: _ProcessId, models: set[str]) -> _Json:
         """Kill the whole run if the match is in one, and otherwise the tree below `top`."""
         subject = f"The workload of pid {top.pid}"
         caveat = "this covers each descendant that was seen, and a manager may restart it"
@@ -4726,7 +4727,7 @@ class _Watch:
             evidence = {key: found[key] for key in found if key not in ("profile", "cgroup")}
             attempt.note(**_source_identity(), profile=found["profile"], evidence=evidence)
             target = _Target(attempt, self.host)
-            attempt.cleanup.callback(self.remember_survivors, target)
+            attempt.cleanup.callback(self.remember_logged, target, models)
             target.add_tree(match.pid, lambda _: _still_exists(match, self.uids))
             with suppress(ProcessLookupError):
                 target.add_run(_run_containing(_cgroup_folder(self.host.mount, match.pid)))
@@ -4740,11 +4741,13 @@ class _Watch:
             _kill_or_list(target, self.dry_run)
         return attempt.receipt()
 
-    def remember_survivors(self, target: _Target) -> None:
-        self.survivors = set(filter(_still_exists, self.survivors))
-        for pid in target.held if target.attempt.has_acted else ():
+    def remember_logged(self, target: _Target, models: set[str]) -> None:
+        for key in list(self.logged):
+            if _is_gone(self.host.mount + key) if isinstance(key, str) else not _still_exists(key):
+                del self.logged[key]
+        for pid in target.held:
             with suppress(ProcessLookupError):
-                self.survivors.add(_identify(pid))
+                self.logged[_identify(pid)] = models
 
 
 def _notify_systemd(state: bytes) -> None:

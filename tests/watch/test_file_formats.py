@@ -81,7 +81,7 @@ def test_models(parse, name):
         (static_elf(bytes(19 << 20) + LLAMA_TEXT), {"llama"}),  # a server's web pages come first
         (static_elf(LLAMA_TEXT, code_size=37 << 20), {"llama"}),
         (static_elf(OLLAMA_TEXT, code_size=20 << 20), {"ollama-server"}),
-        (static_elf(LLAMA_TEXT + bytes(9 << 20) + OLLAMA_TEXT, 20 << 20), {"ollama-server"}),
+        (static_elf(LLAMA_TEXT + bytes(700 << 10) + OLLAMA_TEXT, 20 << 20), {"ollama-server"}),
         (FILES["ollama-whole"], {"ollama"}),
         (FILES["ollama-later"], {"ollama-server"}),
         (elf(needs="libtorch.so", data=VLLM + bytes(5 << 20)), {"vllm"}),
@@ -111,11 +111,14 @@ def test_a_stripped_library_from_a_real_linker(tmp_path):
     assert eggcracker._examine(str(tmp_path / "x"), eggcracker._runtimes_in) == {"llama"}
 
 
-def test_a_segment_is_read_once_for_all_the_strings(parse, monkeypatch):
+def test_a_segment_is_read_once_and_no_further_than_it_must_be(parse, monkeypatch):
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
     assert parse(eggcracker._runtimes_in, elf(needs="libtorch.so", data=bytes(8 << 20))) == set()
     assert 8 << 20 < sum(sizes) < 9 << 20
+    sizes.clear()  # A CUDA build has its kernels after the strings.
+    assert parse(eggcracker._runtimes_in, static_elf(LLAMA_TEXT + bytes(8 << 20))) == {"llama"}
+    assert sum(sizes) < 2 << 20
 
 
 def mutated(rng, original):

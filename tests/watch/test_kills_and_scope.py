@@ -243,6 +243,17 @@ def test_a_dry_run_reports_each_model_of_a_workload_once(lab, loader):
     assert watcher.stop() == []
 
 
+def test_a_dry_run_does_not_report_a_model_again_for_a_descendant_that_it_has_listed(lab):
+    worker = python(f"load('llama')\n{OBEY}")
+    shell = python(f"os.spawnv(os.P_WAIT, sys.executable, {worker})")
+    process = lab.workload(f"load('llama'); os.spawnv(os.P_WAIT, sys.executable, {shell})", "gguf")
+    watcher = Watcher(lab, "--dry-run")
+    assert watcher.receipt()["target_processes"] == 3
+    do(process, "open('gguf').close()"), caught_up(lab, process)
+    do(process, "open('gguf2').close()")
+    assert watcher.receipt()["evidence"]["model_path"] == str(lab.dir / "gguf2")
+
+
 def test_a_dry_run_reports_every_model_that_is_loaded_already(lab):
     models = write_models(lab, 3)
     puppet(lab, "load('llama'); load('model0', mmap.PROT_READ); m = open('model1')", "model2")
