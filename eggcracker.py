@@ -9,16 +9,17 @@ The commands, and how widely each one kills:
                  left of it at its exit, a deadline, a signal or its first packet for the outside.
   scan           kills nothing. It lists the processes that have an AI model and a runtime for it.
   watch          is a daemon that picks its own targets. It kills each such process of the given
-                 users that is not approved, its ancestors that have the same user and runtime or
-                 that are Ollama above llama.cpp, and all their descendants. If `run` started that
+                 users that is not approved, its ancestors of the same user that have its runtime
+                 or are Ollama above llama.cpp, and all their descendants. If `run` started that
                  process, it kills the whole run.
   approve        kills nothing, nor does `approvals`. They write and list what `watch` is to spare.
   revoke         deletes an approval, and kills the runs that it covered.
 
 The supervisor, which is the process that you start, holds its target by pidfds and gathers it in
-one cgroup. It writes cgroup.kill, and the kernel must say "populated 0" within five seconds, or
-within a minute if the target is still exiting. Then the keeper must answer. That is a child which
-stands beside the target as a canary, and which kills what is in our cgroup if the supervisor dies.
+one cgroup, unless it can kill a named cgroup where it is. It writes cgroup.kill, and the kernel
+must say "populated 0" within five seconds. A target that is still exiting gets a minute, except
+from `watch`. Then the keeper must answer. That is a child which stands beside the target as a
+canary, and which kills what is in our cgroup if the supervisor dies.
 Only the kernel's "no such" errors mean "gone".
 A success does not prove that no process left the target earlier, that no manager will restart it,
 that remote or GPU work has ended, or that a job asked nothing of a server through a Unix socket.
@@ -34,23 +35,27 @@ cgroup.kill is in parts 1 and 2. This is all that root does, part by part:
 2 Capture
   Moves the target into that cgroup, and moves out again a stranger that got a target's pid just
   then. Writes cgroup.freeze there, and copies the attributes of approved runs to it.
-  Kills the target, if need be by the target's own cgroup.kill. Sends a run the signal of its grace.
-  Removes the cgroups of a run whose keeper it kills. Makes and removes a v1 cgroup for --tasks.
-  Creates the --journal file. Raises its own priority and descriptor limit. Dies of a Ctrl-C.
+  Signals the target, and writes a named cgroup's own cgroup.kill. Signals a run for its grace.
+  Removes the cgroups of a run whose keeper it kills. For --tasks, makes a second cgroup in v1,
+  moves the job into it, and removes it. Creates the --journal file.
+  Raises its own priority and descriptor limit. Sends itself SIGINT after a Ctrl-C.
 3 Run
   Executes the job, with its user's groups and no capabilities. Writes pids.max for it, and the
   cgroup.subtree_control above that.
   Makes the job's namespaces, with their host name, addresses, routes, ping sysctl and TUN device.
   Reads /etc/hosts and the job's packets, and answers a reverse lookup of the job's own address.
-  Opens /dev/null, /dev/tty or sudo's terminal for the job. Widens the mode of the job's pipes, for
-  good. Lends it the terminal, and then puts back the owner, the settings and blocking mode.
+  Opens /dev/null, /dev/tty or sudo's terminal for the job. Widens the mode of the job's pipes,
+  permanently. Makes the sudo caller the owner of the job's terminal. Puts back that owner, the
+  terminal's settings and the streams' blocking mode, unless it gets SIGKILL.
 4 File formats
   Reads the files that parts 5 and 6 name.
 5 Approvals
-  Hashes the files that an approval binds. Creates, locks and deletes approvals, and makes their
-  folder. Sets the attribute trusted.eggcracker on the cgroup of an approved run.
-6 Observer
-  Reads the files that the watched users' processes map, open or name.
+  Reads and hashes the program, its interpreter and the files that a command or --model names, and
+  lists such folders. Creates, locks and deletes approvals, and makes their folder.
+  Sets the attribute trusted.eggcracker on the cgroup of an approved run.
+6 Observer, which is a child that keeps all of root's powers
+  Reads, and may hash, the files that the watched users' processes map, open or name. Opens mount
+  points, and lists the layers of overlays and the folders that vLLM names.
   Hears of all opens on each mounted filesystem that fanotify can mark. On FUSE, NFS and others with
   no file handles, the kernel opens every user's files again for that. btrfs is mounted once more
   for a moment, attached to nothing.
@@ -106,7 +111,7 @@ def probe() -> _Json:
         cgroup = keeper.make_cgroup(parent)
         channel.send(b"go")
         child = _Process(attempt.cleanup, _receive_json(channel))
-        if cgroup.members().pids != {parent.pid, child.pid} or child.exited():
+        if cgroup.members().pids != {parent.pid, child.pid}:
             raise Refused("the test tree is not in its cgroup; try again", "admission")
         _refuse_if_interrupted()
         _kill(attempt, keeper, cgroup, [parent, child])
@@ -126,14 +131,10 @@ def _kill(
     A capture gives the time at which it `began`. A run says whether its command has ended and left
     nothing, and gives a function that lists its processes in other cgroups."""
 
-    def kill_once() -> bool:
+    def kill() -> None:
         cgroup.kill()  # Before Linux 6.14 a fork can outrun this write, so it is repeated.
         for process in held:  # The write can also miss a process whose main thread has exited.
             process.signal(signal.SIGKILL)
-        if _wait_until(cgroup.is_empty, _ROUND_SECONDS):
-            return True
-        keeper.cancel_deadline()
-        return False
 
     def list_living() -> set[int]:
         return {process.pid for process in held if not process.is_dead()} or list_escaped()
@@ -147,13 +148,14 @@ def _kill(
         began = began or monotonic()
         for process in held:  # In a frozen cgroup this signal stays pending, so no parent sees it.
             process.signal(signal.SIGSTOP)
+        kill()
         # `watch` does not wait for a slow exit, since other loads would go unkilled meanwhile.
-        deadline = monotonic() + (_STEP_SECONDS if attempt.mode == "watch" else _EXIT_SECONDS)
-        empty = _wait_for_exit(kill_once, cgroup.cpu_time, deadline)
+        limit = monotonic() + (_STEP_SECONDS if attempt.mode == "watch" else _EXIT_SECONDS)
+        empty = _wait_for_exit(keeper, limit, cgroup.is_empty, cgroup.cpu_time, kill)
     milliseconds = round((monotonic() - began) * 1000, 3)
     # A process may be dying in another cgroup, as when another eggcracker has moved it there.
     all_dead = empty and _wait_for_exit(
-        lambda: not list_living(), lambda: _cpu_time_of_exiting(list_living()), deadline
+        keeper, limit, lambda: not list_living(), lambda: _cpu_time_of_exiting(list_living())
     )
     left = cgroup.members()
     survivors = left.pids if all_dead else left.pids | list_living()
@@ -193,11 +195,19 @@ class _Proof(NamedTuple):
     canary_survived: bool
 
 
-def _wait_for_exit(is_over: Callable[[], bool], cpu_time: Callable[[], int], limit: float) -> bool:
+def _wait_for_exit(
+    keeper: "_Keeper",
+    limit: float,
+    is_over: Callable[[], bool],
+    cpu_time: Callable[[], int],
+    kill_again: Callable[[], None] = lambda: None,
+) -> bool:
     """A killed process frees its memory before it is gone, and a large one takes many seconds over
     that. So we give up only once its CPU time has stood still for five seconds, or at the limit."""
     used, last_progress = None, monotonic()
     while not _wait_until(is_over, _ROUND_SECONDS):
+        kill_again()
+        keeper.cancel_deadline()
         before, used = used, cpu_time()
         if used != before:
             last_progress = monotonic()
@@ -1389,10 +1399,11 @@ def _require_none_stuck(target: "_Target", processes: Iterable[_Process]) -> Non
     can fork or exit. So if a thread stays in one uninterruptible sleep for a second, we fail, and
     _kill_all_after_failure kills the target where it is."""
     threads = [thread for process in processes for thread in _threads(process.pid)]
-    sleeps = list(filter(None, map(_uninterruptible_sleep, threads)))
+    sleeps = {thread: _uninterruptible_sleep(thread) for thread in threads}
+    asleep = [thread for thread in threads if sleeps[thread]]
 
     def have_all_woken() -> bool:
-        return all(_uninterruptible_sleep(thread) != (thread, count) for thread, count in sleeps)
+        return all(_uninterruptible_sleep(thread) != sleeps[thread] for thread in asleep)
 
     if not _wait_until(have_all_woken, 1):
         target.survey()  # What it has forked during that second must die too.
@@ -1413,7 +1424,7 @@ def _hold_all(target: "_Target") -> set[int]:
     """Hold every member that can be found now, and return the pids of the living."""
     found = {*target.held, *target.survey()}
     living = {pid for pid in found if pid in target.held and not target.held[pid].exited()}
-    if target.is_tree and not living:
+    if not living:
         raise Refused("the target has just ended; look for its orphans", "no_such_process")
     return living
 
@@ -1679,12 +1690,12 @@ def _live_threads(pid: int) -> Iterator[int]:
                 yield thread
 
 
-def _uninterruptible_sleep(thread: int) -> Optional[tuple[int, str]]:
-    """A thread in state D, with its count of voluntary switches, which tells this sleep from its
+def _uninterruptible_sleep(thread: int) -> Optional[str]:
+    """If a thread is in state D, its count of voluntary switches, which tells this sleep from its
     next. A parent that waits in vfork has that state too, but holds no lock."""
     with suppress(ProcessLookupError):
         if _stat(thread).state == "D" and not re.search("clone|fork", _read_proc(thread, "wchan")):
-            return thread, _status_field(thread, "voluntary_ctxt_switches")
+            return _status_field(thread, "voluntary_ctxt_switches")
     return None
 
 
@@ -1829,8 +1840,8 @@ def _use_realtime_priority(cleanup: ExitStack) -> None:
 
 
 def _signal_run(host: _Host, cgroup: _Cgroup, command: _Process, number: int) -> None:
-    """Send a signal to each process in a run's cgroup, and wake any that is stopped. All are frozen
-    meanwhile. Otherwise one could fork, or see another end, before it had the signal."""
+    """Send a signal to a run's command and to all in its cgroup, and wake any that is stopped. The
+    cgroup is frozen meanwhile, or one could fork, or see another end, before it had the signal."""
     # Unlike SIGSTOP, a freeze is not reported to a parent.
     _write(f"{cgroup.path}/cgroup.freeze", 1)
     # We go on after a time, since a task in uninterruptible sleep does not freeze.
@@ -1838,6 +1849,7 @@ def _signal_run(host: _Host, cgroup: _Cgroup, command: _Process, number: int) ->
     pids = cgroup.members().pids
     if command.pid not in pids:  # A manager may have moved it to another cgroup.
         command.signal(number)
+        command.signal(signal.SIGCONT)
     for pid in pids:
         with ExitStack() as cleanup:
             process = _hold_if(cleanup, pid, partial(_contains, host, cgroup))
@@ -2047,13 +2059,13 @@ class _Run:
 
     def verify(self, uid: int) -> None:
         """Check from outside that the waiting child has its uid and cgroup, and no capability."""
-        is_ready = _receive_json(self.run_channel) == "ready"
+        _receive_json(self.run_channel)  # It says that it is ready, or its failure is raised.
         pid = self.child.pid
         field = partial(_status_field, pid)
         has_uid = set(field("Uid").split()) == {str(uid)}
         is_confined = field("CapPrm") == "0" * 16 and field("NoNewPrivs") == "1"
         members = self.cgroup.members()
-        if not (is_ready and has_uid and is_confined and members.pids == {pid}):
+        if not (has_uid and is_confined and members.pids == {pid}):
             raise Refused("the waiting child is not as it was set up; try again", "admission")
         if _children(self.keeper.process.pid) != [pid]:  # The proof will depend on this list.
             raise Refused("the keeper has ended, or has other children; try again", "admission")
@@ -2125,7 +2137,8 @@ class _Run:
         cut_short = self.await_empty(monotonic() + (_LEFTOVER_SECONDS if grace is None else grace))
         if cut_short and cut_short is not _DEADLINE:  # If time merely runs out, the status stands.
             return cut_short._replace(had_grace=bool(grace))
-        # Another eggcracker moves its target to a cgroup of its own, and kills it there.
+        # Another eggcracker moves its target to a cgroup of its own, and kills it there. The
+        # name of that may have " (deleted)" after it by now.
         owned = re.search(rf"/({_OWNED_NAME})/target[^/]*$", last_cgroup)
         if status == _SIGKILL_STATUS and owned and owned[1] != self.keeper.unit:
             return _KILLED_BY_EGGCRACKER
@@ -2593,7 +2606,7 @@ def _open_background_stream(cleanup: ExitStack, number: int, fd: int) -> int:
 
 def _allow_reopening(cleanup: ExitStack, fd: int, uid: int) -> None:
     """A command that writes to /dev/stderr opens that file again, so its user needs the right to.
-    It gets that right only in the direction that it has already. Otherwise it could open the other
+    We add that right only in the direction that it has already. Otherwise it could open the other
     end of a pipe, and add lines to a script that root's shell is reading."""
     name, before = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
     direction = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
@@ -2985,7 +2998,7 @@ def _runtimes_in(fd: int, on_progress: Callable[[], None] = lambda: None) -> set
     for piece in elf.constants():
         missing = {text for text in missing if text not in piece}
         on_progress()
-        # Ollama has llama.cpp's strings too, but its own is in the first MiB of its constants.
+        # We read on for a MiB after a find, since Ollama has llama.cpp's strings and its own.
         if any(build.strings and missing.isdisjoint(build.strings) for build in builds):
             read_since_found += len(piece)
             if read_since_found > _MIB:
@@ -3088,7 +3101,7 @@ class _Elf:
         for segment in [each for each in read_only[:-1] if not each.flags & _PF_X] + read_only[-1:]:
             # In llama-server, web pages come before the strings, and CUDA adds to the code.
             size = (64 if segment.flags & _PF_X else 32) * _MIB
-            if _DT_SONAME in self.tags:  # Such a library has neither, and a GPU job maps gigabytes.
+            if _DT_SONAME in self.tags:  # A GPU job maps gigabytes of such libraries.
                 size = 4 * _MIB
             yield from _read_pieces(self.fd, segment.offset, min(segment.size, size))
 
@@ -3555,7 +3568,7 @@ class _Observer:
         self.uids = uids
         self.approvals = approvals
         self.groups = groups  # The first of these fanotify groups gives handles. There may be none.
-        self.dry_run = dry_run  # The first unapproved model is then not the last that matters.
+        self.dry_run = dry_run  # A dry run reports every unapproved model, and not just the first.
         self.sends_every_runtime = True  # After its first sweep, `watch` wants only what to kill.
         self.outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.on_hang: dict[int, _Task] = {}  # If the turn of this pid hangs, this is done for it.
@@ -3722,7 +3735,7 @@ class _Queue:
         self.woke: dict[int, float] = {}  # Each has the time of its first open after a pause.
         self.is_newests_turn = itertools.cycle([True, False])
         self.unswept: deque[int] = deque()
-        self.slice_end = 0.0  # The sweep has every turn until then, and waits in line from then.
+        self.slice_end = 0.0  # When its slice ends, the sweep waits in line as of this time.
         self.clock = 0.0  # This counts only the seconds in which the observer could run.
         # An unfinished turn has the clock of its last progress, or `inf` once it is reported hung.
         self.turns: dict[int, float] = {}
@@ -4098,7 +4111,7 @@ class _Turn:
     def report(self, reader: "_Reader", runtimes: set[str], shared: set[str], found: _Json) -> None:
         """Send a finding. Ancestors that have one of the `shared` runtimes are of its workload."""
         match, run = self.history.process, _run_containing(_cgroup_folder("", self.pid))
-        # Most runtimes close a model once it is loaded. Ollama loads one only in a runner.
+        # Any runtime may have loaded a model and closed it, except an Ollama that is no runner.
         is_idle = not runtimes.isdisjoint(_OLLAMA) and _argv(reader.task)[1:2] != ["runner"]
         # After an exec, the runtime may be the old program's and the model the new one's.
         if not (runtimes <= reader.runtimes() and _still_exists(match)):
@@ -4258,8 +4271,8 @@ class _Reader:
         return None
 
     def runtimes(self, swept: Optional[_Cache] = None) -> set[str]:
-        """The runtimes that the process has mapped executable. A file in which this sweep found
-        none is not read, in case it has stalled. If that is out of date, it can only spare."""
+        """The runtimes that the process has mapped executable. Files in which `swept` has none are
+        skipped, since they may have stalled. A stale entry there can only spare a process."""
 
         def parse(file: str, fd: int) -> set[str]:
             runtimes = _cached(_runtimes_in, fd, self.on_progress)
@@ -4304,12 +4317,12 @@ class _Reader:
     def named_paths(self, runtimes: set[str]) -> Iterator[tuple[str, str]]:
         """Each argument that may name a model, with a path from here to that file."""
         argv = _argv(self.task)
-        # While vLLM serves, only the name of the folder is left. Its clients name one too.
+        # vLLM's clients name a model's folder without loading it.
         is_client = re.search(_VLLM_CLIENT, " ".join(argv).partition(" --")[0])
         for word in _input_paths(argv):
             path = f"/proc/{self.task}/{'root' if word.startswith('/') else 'cwd'}/{word}"
             yield word, path
-            if "vllm" in runtimes and not is_client:
+            if "vllm" in runtimes and not is_client:  # While it serves, only the folder is named.
                 with self.noting_errors():
                     for name in _list_folder(path, os.O_NOATIME)[:_MAX_ENTRIES]:
                         yield word, f"{path}/{name}"
@@ -4638,8 +4651,8 @@ class _Watch:
         self.start.update(dry_run=dry_run, observes="fanotify and sweeps", coverage=[], partial=[])
         # An event is not logged again until this time has come.
         self.quiet_until: dict[tuple[str, Optional[int]], float] = {}
-        # Each process or run that has been logged, and is still there after a dry run or a failed
-        # kill, has the models that were logged for its workload.
+        # After a dry run or a failed kill, a workload is still there. This has the models that were
+        # logged for it, under each of its processes and under its run's cgroup.
         self.logged: dict[Union[_ProcessId, str], set[str]] = {}
 
     def serve(self) -> None:
@@ -4700,10 +4713,12 @@ class _Watch:
         self.quiet_until[key] = now + 2 * _SWEEP_SECONDS
 
     def on_match(self, found: _Json, match: _ProcessId, top: _ProcessId) -> None:
-        """A kill is tried once. A dry run logs each model, since each would need approving."""
+        """A kill that has acted is not repeated. A dry run logs each model of a workload once."""
         workload = (found["cgroup"] or top) if self.dry_run else match
         models, model = self.logged.setdefault(workload, set()), found["model_path"]
-        if model in models or len(models) > (_MAX_REPORTS if self.dry_run else 0):
+        if models and not self.dry_run:
+            return
+        if model in models or len(models) > _MAX_REPORTS:
             return
         if len(models) == _MAX_REPORTS:
             self.log.add({"event": "truncated", "pid": top.pid, "models": _MAX_REPORTS})

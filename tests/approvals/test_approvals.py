@@ -86,7 +86,7 @@ def test_bad_input(lab):
 
 
 @pytest.mark.parametrize(
-    "flaw", ["owned", "writable", "folder", "symlink", "script", "interpreter"]
+    "flaw", ["owned", "writable", "folder", "open folder", "symlink", "script", "interpreter"]
 )
 def test_what_the_user_could_replace_is_refused(lab, flaw):
     (folder := lab.dir / "bin").mkdir(0o755)
@@ -96,6 +96,8 @@ def test_what_the_user_could_replace_is_refused(lab, flaw):
         os.chown({"folder": folder, "script": lab.dir / "server.py"}.get(flaw, program), lab.uid, 0)
     if flaw == "writable":
         os.chmod(program, 0o757)
+    if flaw == "open folder":
+        folder.chmod(0o757)
     if flaw == "symlink":
         os.chown(folder, lab.uid, 0)
         (folder / "link").symlink_to(shutil.which("true"))
@@ -105,6 +107,31 @@ def test_what_the_user_could_replace_is_refused(lab, flaw):
         (lab.dir / "server.py").write_text(f"#!{program} -x\n")
         command = ["./server.py"]
     approve(lab, command=command).failed(3, "replaceable")
+
+
+def test_a_program_of_a_third_user_can_be_approved(lab):
+    os.chown(program := shutil.copy(shutil.which("true"), lab.dir), lab.uid + 1, 0)
+    assert approve(lab, command=[program]).status == 0
+
+
+def test_it_binds_and_runs_the_first_program_in_path_that_can_be_executed(lab):
+    (lab.dir / "a/echo").mkdir(parents=True), (lab.dir / "b").mkdir()
+    (lab.dir / "b/echo").write_text("no program")
+    result = approve(lab, "--env", f"PATH={lab.dir}/a:{lab.dir}/b:/bin", command=["echo", "ran"])
+    assert [*result.receipt["binding"]["executable"]] == [os.path.realpath("/bin/echo")]
+    assert lab.tool("run", "--approval", "chat", *STATE).out == "ran\n"
+
+
+def test_the_gate_names_a_model_that_is_gone(lab):
+    assert approve(lab, "--model", "gguf2").status == 0
+    (lab.dir / "gguf2").unlink()
+    assert "gguf2" in lab.result(launch(lab)).failed(125, "approval")["reason"]
+
+
+def test_a_blocked_network_is_not_the_approved_one(lab):
+    assert approve(lab, "--allow-network").status == 0
+    result = lab.tool("run", "--approval", "chat", "--block-network", *STATE)
+    assert ": allow_network;" in result.failed(125, "approval")["reason"]
 
 
 @pytest.mark.parametrize(

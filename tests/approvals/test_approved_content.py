@@ -5,12 +5,13 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import samples
 from approving import SERVER, STATE, approve, serve, start_run
 from intercept import Intercepted, once
-from lab import PRELUDE, eventually, remove_cgroup
+from lab import PRELUDE, eventually, in_mounts, mount_point, remove_cgroup
 from mounts import Mounts
 from puppets import (
     OBEY,
@@ -144,6 +145,54 @@ def test_the_hash_of_one_model_delays_no_other_kill(lab):
     do(process, "open('gguf2').close()")
     server.send_signal(signal.SIGUSR1)
     assert died(lab, watcher, process)["model_path"] == str(lab.dir / "gguf2")
+
+
+def test_a_model_of_another_size_is_not_hashed(lab):
+    os.truncate(lab.dir / "gguf2", SIZE)
+    watcher, process = Watcher(lab), serve(lab)
+    observer = observer_of(lab, watcher)
+    before = bytes_read(observer)
+    dies(lab, watcher, process, "open('gguf2').close()")
+    assert bytes_read(observer) - before < SIZE
+
+
+@pytest.mark.parametrize("content", ["gguf", "gguf2"])
+def test_a_worker_waits_for_the_hash_that_another_has_begun(lab, content):
+    os.truncate(lab.dir / "gguf", 4096), os.truncate(lab.dir / "gguf2", 4096)
+    server = Mounts(lab).fuse("--file", content, "--stall", "long-reads")
+    watcher, process = Watcher(lab), serve(lab)
+    worker = f"os.fork() or (m := open('{server.model}'), idle())"
+    do(process, worker)
+    first = watcher.note("uninspected", 10)["pid"]
+    do(process, f"m = open('{server.model}')")
+    time.sleep(1)
+    kills_a_load(lab, watcher)
+    assert {line.get("pid", first) for line in watcher.notes} <= {first}
+    server.send_signal(signal.SIGUSR1)
+    if content == "gguf":
+        assert spared(lab, watcher, process)
+    else:
+        assert watcher.receipt()["result"] == "TERMINATED" and process.held.dead()
+
+
+def test_the_first_shard_needs_no_approval_if_it_has_no_tensors(lab):
+    do(serve(lab), "m = open('index'), open('gguf')")
+    assert is_approved(lab) and Watcher(lab).start["partial"] == []
+
+
+@pytest.mark.parametrize("blindfold", ["no CAP_SYS_ADMIN", "no cgroup2"])
+def test_a_mark_that_cannot_be_read_is_not_a_missing_one(lab, blindfold):
+    do(serve(lab), "m = open('gguf')")
+    prefix = ["setpriv", "--bounding-set", "-sys_admin"]
+    if blindfold == "no cgroup2":
+        prefix = in_mounts(f"umount -l {mount_point()}")
+    assert scan(lab, prefix=prefix).failed(1, "uninspected")["matches"] == []
+
+
+def test_with_no_approvals_no_mark_need_be_read(lab):
+    do(start_run(lab, "--user", lab.uid, "--", *SERVER), "m = open('gguf')")
+    prefix = ["setpriv", "--bounding-set", "-sys_admin"]
+    assert scan(lab, prefix=prefix).receipt["result"] == "UNAPPROVED"
 
 
 def test_a_scan_is_not_clear_while_a_hash_is_unfinished(lab):
@@ -353,7 +402,9 @@ def test_a_model_may_be_replaced_for_the_next_launch_but_not_loaded(lab, how):
     assert evidence["model_seen"] in ("open", "opened")
 
 
-@pytest.mark.parametrize("words", [["-md", "gguf2"], ["--lora=gguf2"], ["--adapter", "folder"]])
+@pytest.mark.parametrize(
+    "words", [["-md", "gguf2"], ["out", "gguf2"], ["--lora=gguf2"], ["--adapter", "folder"]]
+)
 def test_a_command_that_names_another_model_is_refused(lab, words):
     (lab.dir / "folder").mkdir()
     (lab.dir / "folder/adapter").symlink_to("../tensors")
@@ -363,7 +414,10 @@ def test_a_command_that_names_another_model_is_refused(lab, words):
     assert approve(lab, "--model", "gguf2", "folder", command=[*SERVER, *words]).status == 0
 
 
-@pytest.mark.parametrize("words", [["dataset"], ["index"], ["--output", "gguf2"], ["."]])
+@pytest.mark.parametrize(
+    "words",
+    [["dataset"], ["index"], ["--output", "gguf2"], ["-o", "gguf2"], ["--out=gguf2", "x"], ["."]],
+)
 def test_data_output_and_an_approved_models_folder_may_be_named(lab, words):
     assert approve(lab, command=[*SERVER, *words]).status == 0
 

@@ -74,3 +74,12 @@ def test_a_lost_receipt_stops_nothing_and_is_no_success(lab, output):
     os.close(pipe)
     assert result.status == 1 and "could not be written" in result.err
     assert process.held.dead() and lab.tidy()
+
+
+@pytest.mark.intercepts
+def test_a_receipt_that_the_journal_cannot_take_is_no_success(lab):
+    def hook(call):
+        return call.is_write("/last") and call.args[2] > 200 and errno.ENOSPC
+
+    result = Intercepted(lab, hook, "kill", "--cgroup", lab.work, "--journal", "last").result()
+    assert result.failed(1, "journal")["result"] == "UNPROVEN"

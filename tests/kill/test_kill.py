@@ -1,6 +1,7 @@
 """`kill` on hard trees. Death is checked through the test's own pidfds."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -333,3 +334,32 @@ def test_the_receipt_lists_at_most_100_of_the_processes_that_it_took(lab, flag, 
     )
     assert lab.tool("kill", flag, target, "--dry-run").receipt["target_pids"] is None
     assert lab.tool("kill", flag, target).proven()["target_pids"] == pids[:100]
+
+
+def test_a_units_descendant_in_another_cgroup_lives(lab):
+    (unit := lab.work / "job.service").mkdir()
+    top = lab.workload(TREES["hostile name"], cgroup=unit)
+    (child,) = (each for each in lab.hold_all() if each.pid != top.pid)
+    (lab.work / "cgroup.procs").write_text(str(child.pid))
+    assert lab.tool("kill", "--cgroup", unit).proven()["target_pids"] == [top.pid]
+    assert child.running()
+
+
+def test_the_cgroup_of_a_keeper_does_not_stand_for_its_run(lab):
+    process = lab.running("ready(); idle()")
+    receipt = lab.tool("kill", "--cgroup", process.owned / "keeper", "--dry-run").receipt
+    assert receipt["pids"] == [process.keeper.pid]
+    process.terminate()
+    lab.result(process).proven(status=143)
+
+
+@pytest.mark.private
+def test_a_unit_may_hold_an_ancestor_of_the_tool(lab):
+    """As ssh.service does, when the tool is started from a login."""
+    (unit := lab.work / "ssh.service").mkdir()
+    script = f'echo $$; (echo 0 >{lab.home}/cgroup.procs; exec "$@"); exit'
+    words = ["kill", "--cgroup", unit, "--dry-run"]
+    parent, receipt = lab.tool(*words, prefix=["sh", "-c", script, "sh"], cgroup=unit).out.split(
+        "\n", 1
+    )
+    assert json.loads(receipt)["pids"] == [int(parent)]

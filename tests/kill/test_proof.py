@@ -223,3 +223,41 @@ def test_a_recycled_pid_is_never_signalled(lab, moment):
     result = Intercepted(lab, once(now, recycle), "kill", "--pid", parent.pid).result()
     result.failed(1, "pid_recycled") if moment == "move" else result.proven()
     assert newcomers[0].held.running() and parent.held.dead(30)
+
+
+def test_a_cgroup_that_lists_nothing_but_is_populated(lab):
+    """The kernel lists no task that is exiting, however long that takes."""
+    with unkillable(lab, lab.workload(IDLE).held):
+        hook = lambda call: call.path.endswith("/cgroup.threads") and errno.ENOENT  # noqa: E731
+        receipt = (
+            Intercepted(lab, hook, "kill", "--cgroup", lab.work).result().failed(1, "survivors")
+        )
+    assert (receipt["root_populated"], receipt["target_survivors"]) == (1, 0)
+
+
+def test_a_canary_that_dies_with_the_question_read(lab):
+    def die(call):
+        lab.hold(call.pid).signal(signal.SIGKILL)
+        return errno.EIO  # Or the answer could still be sent.
+
+    hook = once(lambda call: call.name == "sendto" and call.args[2] == len("alive"), die)
+    Intercepted(lab, hook, "kill", "--cgroup", lab.work).result().failed(1, "canary_lost")
+
+
+def test_a_probe_whose_tree_has_left_its_cgroup_is_refused(lab):
+    def take(_):
+        (parent,) = threads_in(lab.leftovers().pop() / "target")
+        (lab.work / "cgroup.procs").write_text(str(parent))
+
+    hook = once(lambda call: call.name == "sendto" and call.args[2] == len("go"), take)
+    Intercepted(lab, hook, PROBE).result().failed(3, "admission")
+
+
+def test_a_member_that_is_reaped_as_it_is_moved_is_no_recycled_pid(lab):
+    def end(_):
+        child.signal(signal.SIGKILL)
+        eventually(lambda: not os.path.exists(f"/proc/{child.pid}"))
+
+    top = lab.workload(f"signal.signal(signal.SIGCHLD, signal.SIG_IGN); {PAIR}")
+    (child,) = (each for each in lab.hold_all() if each.pid != top.pid)
+    Intercepted(lab, once(moves, end), "kill", "--pid", top.pid).result().proven()

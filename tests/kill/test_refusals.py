@@ -4,8 +4,8 @@ import errno
 import os
 
 import pytest
-from intercept import Intercepted
-from lab import PROBE, in_mounts, mount_point, threads_in
+from intercept import Intercepted, once
+from lab import PROBE, SCRIPT, TOOL, in_mounts, mount_point, threads_in
 
 IDLE = "ready(); idle()"
 
@@ -46,6 +46,39 @@ def test_a_zombie(lab):
     process = lab.start(["true"])
     assert lab.hold(process.pid).dead(30)
     lab.tool("kill", "--pid", process.pid).failed(3, "no_such_process")
+
+
+def test_a_zombie_does_not_stand_for_its_session(lab):
+    leader = lab.workload("os.setsid(); os.fork() or idle(); ready()")
+    assert leader.held.dead(30)
+    lab.tool("kill", "--pid", leader.pid).failed(3, "no_such_process")
+    assert [each.running() for each in lab.hold_all()] == [True]
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("what", ["probe", "cgroup", "supervisor", "run"])
+def test_a_signal_before_anything_is_done(lab, what):
+    run, process = lab.running(IDLE), lab.workload(IDLE)
+    words = {
+        "probe": [PROBE],
+        "cgroup": ["kill", "--cgroup", lab.work],
+        "supervisor": ["kill", "--pid", run.pid],
+        "run": ["run", "--user", lab.uid, "--", "echo", "ran"],
+    }[what]
+    hook = once(lambda call: call.name == "socketpair", lambda call: os.kill(call.pid, 15))
+    receipt = (
+        Intercepted(lab, hook, *words).result().failed(143 if what == "run" else 3, "interrupted")
+    )
+    assert receipt["cleanup_complete"] and process.held.running() and run.tree[0].running()
+    run.terminate()
+    lab.result(run).proven(status=143)
+
+
+def test_a_script_that_is_piped_into_python(lab):
+    victim = lab.workload(IDLE)
+    with SCRIPT.open() as source:
+        result = lab.tool("kill", "--pid", victim.pid, tool=[*TOOL[:-1], "-"], stdin=source)
+    assert "from a file" in result.failed(3, "system_error")["reason"] and victim.held.running()
 
 
 def test_the_root_cgroup(lab):
@@ -91,10 +124,33 @@ def test_paths_that_are_no_whole_cgroup(lab):
     (threaded / "cgroup.type").write_text("threaded")
     (lab.dir / "link").symlink_to(lab.work)
     (lab.dir / "cgroup.kill").touch()
-    paths = [threaded, lab.dir / "link", "link", lab.dir, lab.work / "no", lab.work / "cgroup.kill"]
+    paths = [
+        threaded,
+        lab.dir / "link",
+        "link",
+        ".",
+        lab.dir,
+        lab.work / "no",
+        lab.work / "cgroup.kill",
+    ]
     for path in [*paths, "\udcff\n" * 3000, *([lab.pids] if lab.pids else [])]:
         assert len(str(lab.tool("kill", "--cgroup", path).failed(3, "bad_cgroup"))) < 4096
     assert victim.held.running() and (lab.dir / "cgroup.kill").read_text() == ""
+
+
+def test_paths_that_only_lead_to_a_cgroup(lab):
+    victim, other = lab.workload(IDLE), lab.cgroup / "other"
+    other.mkdir()
+    for path, options in (
+        (f"{lab.cgroup.name}/work", {"cwd": "/"}),
+        (other, {"prefix": in_mounts(f"mount -t tmpfs x {other}")}),
+        (
+            other / "up/work",
+            {"prefix": in_mounts(f"mount -t tmpfs x {other}; ln -s .. {other}/up")},
+        ),
+    ):
+        lab.tool("kill", "--cgroup", path, **options).failed(3, "bad_cgroup")
+    assert victim.held.running()
 
 
 @pytest.mark.parametrize("script", ["umount {}", "mount -o remount,bind,ro {}"])

@@ -215,3 +215,23 @@ def test_a_host_that_starts_a_thread_after_each_fork(lab):
     assert {(each["result"], each.get("exit_status")) for each in embed(lab, code)} == {
         ("EXITED", 3)
     }
+
+
+def test_an_empty_path_is_not_the_current_folder(lab):
+    victim = lab.workload("ready(); idle()")
+    code = f"""
+        os.chdir("{lab.work}")
+        try:
+            eggcracker.kill_cgroup("")
+        except eggcracker.Refused as refusal:
+            answer(refusal.receipt["reason_code"])"""
+    assert embed(lab, code) == "bad_cgroup" and victim.held.running()
+
+
+def test_a_failure_after_the_start_is_raised_as_unproven(lab):
+    code = """
+        try:
+            eggcracker.run(["sh", "-c", "kill -9 $PPID; sleep 60"], user=0)
+        except eggcracker.Unproven as failure:
+            answer(failure.receipt["result"])"""
+    assert embed(lab, code) == "UNPROVEN"

@@ -64,6 +64,39 @@ def test_from_a_container_it_is_unproven_while_a_run_outside_holds_the_record(la
     revoked(lab, process)
 
 
+@pytest.mark.skipif(SYSTEMD, reason="the container would find the host's systemd")
+def test_from_a_container_it_succeeds_if_no_run_holds_the_record(lab):
+    assert approve(lab, command=CAT).status == 0
+    prefix = [*blindfold("cgroup namespace"), "unshare", "--pid", "--fork", "--mount-proc"]
+    assert lab.tool(*REVOKE, prefix=prefix).receipt["result"] == "REVOKED"
+
+
+@pytest.mark.intercepts
+def test_without_the_record_a_failed_search_is_still_a_doubt(lab):
+    process = serve(lab, command=CAT)
+    (lab.dir / "state/chat.json").unlink()
+    result = Intercepted(lab, lambda call: call.name == "getxattr" and errno.EIO, *REVOKE).result()
+    assert result.failed(1, "approval") and process.held.running()
+
+
+@pytest.mark.intercepts
+def test_a_run_that_ends_by_itself_meanwhile_is_no_doubt(lab):
+    process = serve(lab, command=CAT)
+    hook = once(
+        lambda call: call.name == "openat" and call.path.endswith("/cgroup.kill"),
+        lambda _: lab.result(process).status,
+    )
+    receipt = Intercepted(lab, hook, *REVOKE).result().receipt
+    assert (receipt["result"], receipt["kills"]) == ("REVOKED", [])
+
+
+def test_another_attribute_on_a_run_is_not_taken_for_a_mark(lab):
+    process = serve(lab, command=CAT)
+    os.setxattr(lab.leftovers().pop() / "target", "user.note", b"no JSON")
+    os.setxattr(lab.leftovers().pop() / "target", "trusted.note", b"no JSON")
+    revoked(lab, process)
+
+
 FAILURES = {
     "reading a mark": (lambda call: call.name == "getxattr", errno.EIO),
     "the kill": (lambda call: call.name == "socketpair", errno.EMFILE),

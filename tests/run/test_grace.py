@@ -171,6 +171,8 @@ def test_a_workload_that_ignores_the_warning_is_killed_after_the_grace(lab):
 def test_a_command_that_a_manager_has_moved_gets_its_grace(lab, code, grace):
     process = lab.running(f"{code}ready(); idle()", "--grace", grace)
     (lab.work / "cgroup.procs").write_text(str(process.tree[0].pid))
+    process.tree[0].signal(signal.SIGSTOP)
+    eventually(lambda: state(process.tree[0].pid) == "T")
     process.terminate()
     result = lab.result(process)
     assert result.proven(status=143)["ended_within_grace"] is (code == OBEDIENT)

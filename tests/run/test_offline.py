@@ -8,6 +8,7 @@ import pytest
 from intercept import Intercepted, once
 from lab import eventually, in_mounts, python, threads_in
 from network import IPV4, IPV6
+from puppets import do, paused
 
 pytestmark = pytest.mark.usefixtures("network")
 
@@ -51,9 +52,20 @@ def test_the_first_packet_goes_nowhere_and_kills_the_tree(lab, host, protocol):
 def test_a_packet_to_a_multicast_group_is_a_trip_too(lab, group, protocol):
     """The last is a ping. The run's own link is all that they can reach."""
     family, number = 10 if ":" in group else 2, 0 if protocol == "udp" else 58
-    send = f"socket.socket({family}, 2, {number}).sendto(b'\\x80' + bytes(7), ('{group}', 5353))"
+    # The port begins with the byte that would make ICMPv6 a router solicitation.
+    send = f"s = socket.socket({family}, 2, {number}); s.bind(('', 0x8500))"
+    send += f"; s.sendto(b'\\x80' + bytes(7), ('{group}', 5353))"
     receipt = lab.run("--", *python(f"{send}; time.sleep(5)")).proven(status=137)
     assert receipt["network_protocol"] == protocol and group in receipt["network_destination"]
+
+
+def test_the_receipt_names_the_first_packet_though_it_looks_like_a_lookup(lab):
+    query = bytes(12) + b"\x011\x010\x010\x03127\x07in-addr\x04arpa\0"
+    send = f"[socket.socket(2, 2).sendto({query}, ('{IPV4}', port)) for port in (4711, 4712)]"
+    process = lab.running(f"ready(); input(); {send}; ready(); idle()", stdin=subprocess.PIPE)
+    with paused(lab.hold(process.pid)):
+        do(process, "")
+    assert lab.result(process).proven(status=137)["network_destination"] == f"{IPV4}:4711"
 
 
 def test_allow_network_lets_it_through(lab, host):

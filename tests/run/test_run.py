@@ -218,6 +218,14 @@ def test_a_sigkill_is_put_down_to_an_operator_only_if_one_was_seen(lab, is_moved
     assert (receipt["trigger"], receipt["exit_status"]) == (trigger, 137)
 
 
+def test_a_command_that_exits_in_the_cgroup_of_a_kill_keeps_its_status(lab):
+    process = lab.running("ready(); input(); sys.exit(3)", stdin=subprocess.PIPE)
+    (other := lab.work / "eggcracker-0123456789abcdef.scope/target").mkdir(parents=True)
+    (other / "cgroup.procs").write_text(str(process.tree[0].pid))
+    assert lab.result(process, "\n").proven("EXITED", 3)["trigger"] == "exit"
+    other.rmdir(), other.parent.rmdir()
+
+
 def test_a_run_whose_keeper_an_operator_has_killed_did_not_exit(lab):
     process = lab.running("ready(); idle()")
     lab.tool("kill", "--pid", process.keeper.pid).proven()
@@ -389,6 +397,16 @@ def test_a_child_that_is_not_as_set_up_is_never_released(lab, sabotage):
 
     hook = skip_setuid if sabotage == "still root" else once(checking, meddle)
     result = Intercepted(lab, hook, "run", "--user", lab.uid, "--", "echo", "ran").result()
+    assert result.failed(125, "admission") and result.out == ""
+
+
+@pytest.mark.intercepts
+@pytest.mark.parametrize("skipped", ["capset", "prctl"])
+def test_a_child_that_has_kept_a_power_is_never_released(lab, skipped):
+    def hook(call):
+        return (call.role, call.name) == (2, skipped) and "skip"
+
+    result = Intercepted(lab, hook, "run", "--user", 0, "--", "echo", "ran").result()
     assert result.failed(125, "admission") and result.out == ""
 
 

@@ -85,3 +85,16 @@ def test_a_sample_that_is_malformed_or_not_from_procfs(lab, source):
     prefix = in_mounts(f"mount --bind {source} /proc/loadavg")
     receipt = lab.run("--tasks", 5, "--", "true", prefix=prefix).failed(125, "task_limit")
     assert "loadavg" in receipt["reason"]
+
+
+@pytest.mark.intercepts
+def test_a_child_that_has_left_the_limits_cgroup_is_never_released(lab):
+    def take(_):
+        (limited,) = lab.pids.glob("eggcracker-*")
+        (lab.pids / "cgroup.procs").write_text((limited / "cgroup.procs").read_text())
+
+    if not lab.pids:
+        pytest.skip("needs the pids controller in cgroup v1")
+    hook = once(lambda call: call.path.endswith("/pids.current"), take)
+    result = Intercepted(lab, hook, "run", "--tasks", 9, "--", "echo", "ran").result()
+    assert result.failed(125, "task_limit") and result.out == ""

@@ -133,6 +133,14 @@ def test_it_dies_of_sigint_only_after_a_ctrl_c(lab, terminal, sender, status):
     assert process.wait(30 * SLOW) == status and command.dead() and lab.tidy()
 
 
+def test_an_unproven_run_keeps_its_status_after_ctrl_c(lab, terminal):
+    process = terminal.launch(*run(lab, IDLE))
+    terminal.read_until("ready")
+    held_in(lab, "keeper").signal(signal.SIGSTOP)
+    terminal.type(CTRL_C)
+    assert terminal.receipt()["result"] == "UNPROVEN" and process.wait(30 * SLOW) == 125
+
+
 @pytest.mark.parametrize("flags", [[], ["--grace", "1h", "--quiet"]], ids=["plain", "grace"])
 def test_ctrl_c_stops_a_scripts_loop(lab, terminal, flags):
     shell = bash('for round in 1 2; do "$@"; touch went-on; done')

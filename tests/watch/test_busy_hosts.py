@@ -82,6 +82,29 @@ def test_a_parents_stalled_library_is_no_shelter(lab, began, has_runtime):
     assert_proven(receipt := watcher.receipt())
     assert receipt["evidence"]["pid"] != parent.pid
     assert has_runtime or parent.held.running()
+    if began == "before the sweep":  # The child's turn need not even hang.
+        assert receipt["evidence"]["pid"] not in [line.get("pid") for line in watcher.notes]
+
+
+def test_a_parent_that_is_known_to_hang_is_not_read_again(lab):
+    server = Mounts(lab).fuse("--stall", "nothing", "--file", "client")
+    code = f"load('{server.model}'); os.spawnv(os.P_WAIT, sys.executable, {python(OBEY)})"
+    parent = lab.workload(code)
+    server.send_signal(signal.SIGUSR2)
+    watcher = Watcher(lab)
+    watcher.until(lambda line: line.get("pid") == parent.pid, 10)
+    send(parent, "load('llama'); open('gguf').close()")
+    child = watcher.receipt()["evidence"]["pid"]
+    assert child not in [parent.pid, *(line.get("pid") for line in watcher.notes)]
+
+
+def test_a_new_parent_is_not_judged_by_what_its_library_was_at_the_sweep(lab):
+    old = puppet(lab, "load('client')")
+    watcher = Watcher(lab)
+    old.kill(), old.wait()
+    (lab.dir / "client").write_bytes(samples.FILES["llama"])
+    parent = lab.workload("load('client'); ready(); os.fork() or open('gguf').close(); idle()")
+    assert watcher.receipt()["evidence"]["top_pid"] == parent.pid and parent.held.dead()
 
 
 def test_a_parents_stalled_library_hides_no_match_from_a_scan(lab):

@@ -52,6 +52,7 @@ MODELS = {
     "metadata": (safetensors({"__metadata__": None, "weight": TENSOR}), WEIGHTS),
     "huge header": (safetensors({"__metadata__": {"a": "x" * 2**23}, "weight": TENSOR}), WEIGHTS),
     "huge, no tensors": (safetensors({"__metadata__": {"a": '"data_offsets"' * 2**20}}), None),
+    "no JSON": (safetensors(before=b"prose"), None),
     "no tensors": (safetensors({}), None),
     "metadata only": (safetensors({"__metadata__": dict.fromkeys(TENSOR, "x")}), None),
     "other JSON": (safetensors({"a": [1], "b": {"dtype": 1}}), None),
@@ -89,6 +90,9 @@ def test_models(parse, name):
         (static_elf(b"%s.attention.head_count_kv"), set()),
         (static_elf(b"path\texample.com/chat\ndep\tgithub.com/ollama/ollama\tv0.5.0\n"), set()),
         (b"#!/bin/sh\n" + LLAMA_TEXT + OLLAMA_TEXT, set()),
+        (elf(["ggml_graph_compute"], data=bytes(3 << 20) + LLAMA_TEXT), {"ggml", "llama"}),
+        (FILES["llama"].replace(b"ELF\2", b"ELF\1"), set()),
+        (elf(["llamaLpF"]), set()),  # It has the hash of llamaLog.
         (elf(imports=LLAMA), set()),
         (elf(LLAMA[:1]), set()),
         (elf([f"{name}_ex" for name in LLAMA]), set()),

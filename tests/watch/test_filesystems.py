@@ -305,3 +305,12 @@ def test_a_failed_read_of_events_is_an_overflow(lab):
     model.read_bytes()
     assert watcher.note("overflow", 10) and hook.fired
     kills_a_load(lab, watcher, model)
+
+
+def test_a_model_that_has_taken_the_name_of_an_opened_file_was_not_opened(lab):
+    """ramfs has no file handles, so an open is remembered by its path."""
+    samples.install(point := Mounts(lab).mount("ram", "ramfs"))
+    watcher, process = Watcher(lab), puppet(lab, "open('ram/empty').close(); time.sleep(0.5)")
+    (point / "gguf").rename(point / "empty")
+    do(process, "load('llama')")
+    assert spared(lab, watcher, process)

@@ -385,3 +385,39 @@ def test_a_run_that_it_kills_had_no_grace(lab):
     process = lab.running(code, "--grace", "10s", stdin=subprocess.PIPE)
     assert lab.result(process, "\n").proven(status=137)["ended_within_grace"] is None
     assert watcher.receipt()["target_pids"] == [process.tree[0].pid]
+
+
+def test_an_ancestor_outside_the_run_of_a_match_lives(lab):
+    """As a job runner does that has the user and the runtime of its job."""
+    (target := lab.work / "eggcracker-0123456789abcdef.scope/target").mkdir(parents=True)
+    watcher, runner = Watcher(lab), puppet(lab, "load('llama'); os.fork() and idle()")
+    (job,) = (each for each in lab.hold_all() if each.pid != runner.pid)
+    (target / "cgroup.procs").write_text(str(job.pid))
+    send(runner, "open('gguf').close()")
+    assert watcher.receipt()["target_pids"] == [job.pid] and runner.held.running()
+    target.rmdir(), target.parent.rmdir()
+
+
+@pytest.mark.intercepts
+def test_a_match_dies_though_no_keeper_can_be_started(lab):
+    armed = []
+    watcher = intercepted(lab, lambda call: armed and call.name == "socketpair" and errno.EMFILE)
+    armed.append(True)
+    process = lab.workload(LOAD)
+    assert watcher.receipt(60)["result"] == "UNPROVEN" and process.held.dead(10)
+
+
+@pytest.mark.parametrize("unseen", ["a model in a memfd", "a runtime that is mapped writable"])
+def test_a_sweep_finds_what_no_open_has_shown(lab, unseen):
+    mounts, watcher = Mounts(lab), Watcher(lab)
+    if unseen == "a model in a memfd":
+        process = puppet(lab, "load('llama')")
+        caught_up(lab, process)
+        line = f"fd = os.memfd_create('m'); os.write(fd, {samples.gguf()}); m = mmap.mmap(fd, 0)"
+    else:
+        process = puppet(lab, "m = open('gguf'); time.sleep(0.5)")
+        line = "load('llama', 7)"
+    send(process, line)
+    mounts.mount("later", "tmpfs")  # A new mount calls for a sweep.
+    killed(watcher, process, 30)
+    assert "start" not in [line.get("event") for line in watcher.notes + watcher.stop(True)]

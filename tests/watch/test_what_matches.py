@@ -1,6 +1,7 @@
 """What counts as loading a model, which processes then die, and what the reports say of it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -15,7 +16,7 @@ from lab import (
     mount_point,
     python,
 )
-from mounts import Mounts
+from mounts import Mounts, stall
 from puppets import (
     IDLE_RUNTIME,
     OBEY,
@@ -86,6 +87,25 @@ def test_a_named_model_is_output_only_if_the_process_wrote_it(lab):
     do(writer, f"with open('out/model', 'wb') as f: f.write({samples.gguf()})")
     (lab.dir / "gguf2").touch()
     assert [match["pid"] for match in scan(lab).receipt["matches"]] == [server.pid]
+
+
+@pytest.mark.parametrize("writer", ["itself, still", "a trainer", "its launcher", "none"])
+def test_a_named_model_that_is_newer_than_the_command(lab, writer):
+    """It is output if the process has it open for writing, or has PyTorch. A worker's command line
+    is as old as that of the launcher whose arguments it has."""
+    runtime, model = ("llama", "gguf") if writer == "itself, still" else ("torch", "tensors")
+    first = "x" if writer == "none" else "out/model"
+    process = puppet(lab, "time.sleep(0.03)", first)
+    os.chown(shutil.copy(lab.dir / model, lab.dir / "out/model"), lab.uid, 0)
+    time.sleep(0.03)
+    worker = python(f"load('{runtime}'); ready(); idle()", "out/model")
+    if writer == "itself, still":
+        do(process, "load('llama'); f = open('out/model', 'ab')")
+    elif writer == "a trainer":
+        do(process, "load('torch')")
+    else:
+        do(process, f"os.spawnv(os.P_WAIT, sys.executable, {worker})")
+    assert scan(lab).receipt["result"] == ("UNAPPROVED" if writer == "none" else "INCONCLUSIVE")
 
 
 def test_a_model_that_is_opened_read_write_and_then_mapped_is_loaded(lab):
@@ -249,7 +269,7 @@ def test_a_named_folder_of_models_is_evidence_for_vllm_alone(lab):
     (lab.dir / "out/model.safetensors").symlink_to("../tensors")
     (lab.dir / "bare").mkdir(0o755)
     server = puppet(lab, "load('torch'); load('vllm')", "serve", "out")
-    trainer = puppet(lab, "load('torch')", "--output_dir", "out")
+    trainer = puppet(lab, "load('torch')", "--output_dir", "out", "--resume", "out")
     idler = puppet(lab, "load('torch'); load('vllm')", "serve", "bare")
     report = scan(lab).receipt
     (match,) = report["matches"]
@@ -297,6 +317,18 @@ def test_runtimes_with_no_model_in_sight_are_named(lab):
     assert "llama, pytorch" in result.receipt["conclusion"]
     partial = {each["pid"]: each["runtimes"] for each in Watcher(lab).start["partial"]}
     assert partial == {torch.pid: ["pytorch"], llama.pid: ["llama"]}
+
+
+@pytest.mark.parametrize("what", ["partial", "match", "unread"])
+def test_only_a_clear_scan_concludes_as_one(lab, what):
+    if what == "unread":
+        stall(lab)
+    else:
+        puppet(lab, "load('llama')", "gguf" if what == "match" else "empty")
+    conclusion = scan(lab).receipt["conclusion"]
+    assert "knows only" not in conclusion
+    assert ("could not be read: " in conclusion) == (what == "unread")
+    assert ("no model in sight" in conclusion) == (what == "partial")
 
 
 def test_the_evidence_says_whose_job_died_and_what_to_do(lab):
