@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -277,6 +278,18 @@ def test_a_run_that_has_nested_deeply_is_killed_and_removed(lab, nest):
     process.terminate()
     assert lab.result(process).proven(status=143)["descendant_cgroups_checked"] == 1100
     assert process.tree[0].dead() and not process.owned.exists()
+
+
+@pytest.mark.intercepts
+def test_a_child_that_is_orphaned_between_its_listing_and_its_pidfd_dies(lab):
+    def orphan(_):
+        middle.signal(signal.SIGKILL)
+        assert middle.dead(10)
+
+    process, (_, middle, child) = line(lab, 3, "pass", leader=False)
+    time.sleep(0.03)  # A process's start is known only to the clock tick.
+    result = kill_under(lab, once(opens(child), orphan), "--pid", process.pid)
+    assert result.proven() and child.dead()
 
 
 # ---- An error is not "gone", and spares nothing ----

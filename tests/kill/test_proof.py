@@ -260,4 +260,6 @@ def test_a_member_that_is_reaped_as_it_is_moved_is_no_recycled_pid(lab):
 
     top = lab.workload(f"signal.signal(signal.SIGCHLD, signal.SIG_IGN); {PAIR}")
     (child,) = (each for each in lab.hold_all() if each.pid != top.pid)
-    Intercepted(lab, once(moves, end), "kill", "--pid", top.pid).result().proven()
+    hook = once(lambda _: child.pid not in threads_in(lab.work), end)
+    receipt = Intercepted(lab, hook, "kill", "--pid", top.pid).result().proven()
+    assert hook.fired and receipt["primitive"] == "pidfd-stop+cgroup.kill"

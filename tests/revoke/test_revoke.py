@@ -94,6 +94,7 @@ def test_another_attribute_on_a_run_is_not_taken_for_a_mark(lab):
     process = serve(lab, command=CAT)
     os.setxattr(lab.leftovers().pop() / "target", "user.note", b"no JSON")
     os.setxattr(lab.leftovers().pop() / "target", "trusted.note", b"no JSON")
+    assert lab.tool("revoke", "other", *STATE).failed(3, "approval")["result"] == "REFUSED"
     revoked(lab, process)
 
 

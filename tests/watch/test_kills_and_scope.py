@@ -409,13 +409,12 @@ def test_a_match_dies_though_no_keeper_can_be_started(lab):
 
 @pytest.mark.parametrize("unseen", ["a model in a memfd", "a runtime that is mapped writable"])
 def test_a_sweep_finds_what_no_open_has_shown(lab, unseen):
+    process = puppet(lab, "load('llama')" if unseen == "a model in a memfd" else "pass")
     mounts, watcher = Mounts(lab), Watcher(lab)
     if unseen == "a model in a memfd":
-        process = puppet(lab, "load('llama')")
-        caught_up(lab, process)
         line = f"fd = os.memfd_create('m'); os.write(fd, {samples.gguf()}); m = mmap.mmap(fd, 0)"
     else:
-        process = puppet(lab, "m = open('gguf'); time.sleep(0.5)")
+        do(process, "m = open('gguf'); time.sleep(0.5)")
         line = "load('llama', 7)"
     send(process, line)
     mounts.mount("later", "tmpfs")  # A new mount calls for a sweep.

@@ -117,6 +117,12 @@ def test_a_model_that_is_opened_read_write_and_then_mapped_is_loaded(lab):
     assert killed(watcher, process)["model_seen"] == "mapped"
 
 
+def test_a_model_that_is_mapped_a_while_after_its_open(lab):
+    watcher, process = Watcher(lab), puppet(lab, "load('torch')")
+    send(process, "f = open('gguf'); time.sleep(0.7); m = mmap.mmap(f.fileno(), 0, prot=1)")
+    assert killed(watcher, process)["model_seen"] == "mapped"
+
+
 def test_a_child_that_drops_an_inherited_model_as_it_execs_has_not_loaded_it(lab):
     """As Ollama's probe for GPUs does, if it is started while the server lists its models."""
     watcher = Watcher(lab)
