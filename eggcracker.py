@@ -1694,7 +1694,8 @@ def _uninterruptible_sleep(thread: int) -> Optional[str]:
     """If a thread is in state D, its count of voluntary switches, which tells this sleep from its
     next. A parent that waits in vfork has that state too, but holds no lock."""
     with suppress(ProcessLookupError):
-        if _stat(thread).state == "D" and not re.search("clone|fork", _read_proc(thread, "wchan")):
+        is_asleep = _status_field(thread, "State").startswith("D")  # stat would sum all threads.
+        if is_asleep and not re.search("clone|fork", _read_proc(thread, "wchan")):
             return _status_field(thread, "voluntary_ctxt_switches")
     return None
 
@@ -3497,7 +3498,7 @@ def _require_named_models(words: Iterable[str], approved: set[str]) -> None:
 
 
 def _files_meant_by(word: str) -> Iterator[str]:
-    """A word may list files, as in a.gguf,b.gguf:0.5. One shard of a model stands for them all."""
+    """A word may list files, as in a.gguf,b.gguf:0.5. One shard of a model leads to the others."""
     for name in [word] if os.path.exists(word) else re.split(r"(?::[-+.\de]+)?(?:,|$)", word):
         yield name
         shard = re.fullmatch(r"(.*-)\d{5}(-of-(00\d{3})\.(?:gguf|safetensors))", name)
