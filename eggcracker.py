@@ -1424,7 +1424,7 @@ def _hold_all(target: "_Target") -> set[int]:
     """Hold every member that can be found now, and return the pids of the living."""
     found = {*target.held, *target.survey()}
     living = {pid for pid in found if pid in target.held and not target.held[pid].exited()}
-    if not living:
+    if target.is_tree and not living:  # A cgroup may have new processes by now.
         raise Refused("the target has just ended; look for its orphans", "no_such_process")
     return living
 

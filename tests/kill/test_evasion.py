@@ -151,3 +151,16 @@ def test_a_namespaces_init_that_waits_for_a_wrapper(lab):
     eventually(lambda: len(threads_in(unit)) == 3)
     kill_slowly(lab, wrapper, "--cgroup", unit)
     assert wrapper.wait(30) == -signal.SIGKILL
+
+
+@pytest.mark.intercepts
+def test_a_unit_whose_one_process_has_just_respawned_is_not_called_empty(lab):
+    def respawn(_):
+        process.stdin.write(b"\n")
+        process.wait(30)
+
+    (unit := lab.work / "job.service").mkdir()
+    process = lab.workload("ready(); input(); os.fork() or idle()", cgroup=unit)
+    hook = once(lambda call: call.name == "pidfd_open" and call.args[0] == process.pid, respawn)
+    result = Intercepted(lab, hook, "kill", "--cgroup", unit, "--dry-run").result()
+    assert hook.fired and result.receipt["result"] == "DRY_RUN"

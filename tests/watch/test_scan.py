@@ -138,6 +138,29 @@ def test_an_ancestor_that_exits_meanwhile_hides_nothing(lab):
     assert hook.fired and [match["pid"] for match in result.receipt["matches"]] == [child]
 
 
+@pytest.mark.private
+@pytest.mark.intercepts
+@pytest.mark.parametrize("whose, file", [("match", "cgroup"), ("parent", "maps")])
+def test_a_stranger_that_gets_a_pid_during_a_look_is_not_named(lab, whose, file):
+    """It has the same user and runtime, and no model."""
+
+    def is_moment(call):
+        has_read_model.append(call.path == str(lab.dir / "gguf"))
+        return any(has_read_model) and call.path == f"/proc/{leaver.pid}/{file}"
+
+    def recycle(_):
+        leaver.signal(9), whose == "parent" and parent.wait()
+        lab.inherit_pid(leaver.pid, "load('llama'); ready(); idle()")
+
+    code = "signal.signal(signal.SIGCHLD, signal.SIG_IGN); load('llama'); os.fork() and idle()"
+    parent = lab.workload(f"{code}; m = open('gguf'); ready(); idle()")
+    (child,) = (each for each in lab.hold_all() if each.pid != parent.pid)
+    leaver, has_read_model = child if whose == "match" else parent.held, []
+    hook = once(is_moment, recycle)
+    matches = Intercepted(lab, hook, "scan", "--user", lab.uid).result().receipt["matches"]
+    assert hook.fired and [each["top_pid"] for each in matches] == [child.pid] * (whose != "match")
+
+
 @pytest.mark.intercepts
 def test_it_waits_for_a_look_that_is_to_be_tried_again(lab):
     def spoil(call):
