@@ -29,7 +29,7 @@ from lab import (
     state,
 )
 from network import IPV4
-from slow_exit import LARGE, starved
+from slow_exit import LARGE, has_begun_to_exit
 from units import TESTER, pair_in, systemctl
 from watcher import Watcher
 
@@ -124,10 +124,17 @@ def test_the_deadline_holds_when_supervisor_and_keeper_both_die(lab):
 
 
 def test_the_backstop_does_not_cut_short_a_slow_exit_at_the_deadline(lab):
-    process = lab.running(LARGE, "--timeout", 20)
-    with starved(lab, process.tree[0]):
-        eventually(lambda: not process.tree[0].running())
-        assert not process.tree[0].dead(8 / SLOW)
+    """A quota slows the exit on any CPU. The guests' kernels hold an exiting task to it too."""
+    process = lab.running(LARGE, "--timeout", 25)
+    (held,), scope = process.tree, process.owned.name
+    systemctl("set-property", "--runtime", scope, "CPUQuota=1%")
+    try:
+        assert held.running(), "the deadline came before the quota"
+        eventually(lambda: has_begun_to_exit(held))
+        assert not held.dead(8 / SLOW)
+    finally:
+        # With no quota the controller would go, and an exiting task cannot leave its old limit.
+        systemctl("set-property", "--runtime", scope, "CPUQuota=100%")
     lab.result(process).proven(status=124)
 
 

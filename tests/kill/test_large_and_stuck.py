@@ -8,12 +8,12 @@ import samples
 from freezer import unkillable
 from intercept import Intercepted, once
 from lab import SLOW, SYSTEMD, TOOL, eventually, in_mounts, mount_point, remove_cgroup, threads_in
-from slow_exit import LARGE, starved
+from slow_exit import LARGE, has_begun_to_exit, starved
 from watcher import Watcher
 
 
 def outlasts_five_seconds(held):
-    eventually(lambda: not held.running())
+    eventually(lambda: has_begun_to_exit(held))
     return not held.dead(6 / SLOW)
 
 

@@ -14,6 +14,11 @@ ready(); idle()"""
 BUSY = "signal.alarm(60); os.sched_setaffinity(0, [0]); ready()\nwhile True: pass"
 
 
+def has_begun_to_exit(held):
+    """Reading its status would borrow its memory, and the last holder of that has to free it."""
+    return not os.path.exists(f"/proc/{held.pid}/exe")
+
+
 def renice(held, value):
     with contextlib.suppress(OSError):  # It may be gone, and the kernel may have no autogroups.
         if not held.dead():
